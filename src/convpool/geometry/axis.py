@@ -1,0 +1,49 @@
+"""How a window slides along one axis."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window of `kernel` taps that slides over `size` cells, padded `low` before and `high` after."""
+
+    size: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+    ceil_mode: bool = False
+
+    @property
+    def span(self) -> int:
+        """The distance that one window covers, from its first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        """The number of places where the window stops."""
+        room = self.low + self.size + self.high - self.span
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        starts_in_trailing_padding = (count - 1) * self.stride >= self.low + self.size
+        return count - starts_in_trailing_padding
+
+    def window(self, output: int) -> range:
+        """The cells under one output's window. Those outside `range(size)` are padding."""
+        start = output * self.stride - self.low
+        return range(start, start + self.span, self.dilation)
+
+
+@dataclass(frozen=True)
+class AdaptiveAxis:
+    """`size` cells shared among `outputs` windows, whose lengths may differ."""
+
+    size: int
+    outputs: int
+
+    def window(self, output: int) -> range:
+        """The cells under one output's window."""
+        start = output * self.size // self.outputs
+        return range(start, -(-(output + 1) * self.size // self.outputs))
