@@ -1,0 +1,59 @@
+"""The `convpool` command: a file a subcommand, and here the one place that reports bad input."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import torch
+import typer
+
+from convpool.cli.bench import bench
+from convpool.cli.filter import filter_images
+from convpool.cli.terminal import say
+from convpool.cli.train import train
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command("train")(train)
+app.command("filter")(filter_images)
+app.command("bench")(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"convpool {version('convpool')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Readable 2-D convolution and pooling, compiled from Python to vector code."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 1 for bad input, 2 for bad usage.
+
+    Commands raise ValueError or OSError for what the user can mend, and that becomes one line.
+    Anything else is a bug, and keeps its traceback.
+    """
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = typer.main.get_command(app)
+    try:
+        return command.main(arguments or ["--help"], "convpool", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        return _fail(str(error) or "out of memory")
+    except ValueError as error:
+        return _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    say(f"convpool: error: {message}", err=True)
+    return status
