@@ -1,0 +1,60 @@
+# `make run` and `make test` each do all the set-up they need.
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DATA := /usr/share/datasets/fashion-mnist
+
+# Succeeds only where apt exists and may be used without a password.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -n)
+APT := $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends
+apt_install = { $(APT) install $(1) || { $(APT) update && $(APT) install $(1); }; } >/dev/null 2>&1
+
+.PHONY: run test lint format setup data clean
+
+run: setup  ## Train LeNet on Fashion-MNIST. Options go in ARGS: make run ARGS="--epochs 3"
+	$(BIN)/convpool train $(ARGS)
+
+test: setup lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+setup: $(INSTALLED) data
+
+data:
+	@test -d $(DATA) || { echo "Installing Debian's dataset-fashion-mnist"; \
+		$(call apt_install,dataset-fashion-mnist); } \
+		|| echo "It cannot be installed here: convpool train will download the data instead."
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "convpool needs Python 3.11 or newer: make PYTHON=python3.12"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || $(call apt_install,python3-venv) || true
+	$(PYTHON) -m venv $(VENV)
+
+# PyTorch's default build for Linux brings several GB of CUDA libraries. Without an NVIDIA GPU,
+# look for the CPU build first: in pip's own sources, then through uv, which knows where PyTorch
+# publishes it. The last line accepts either build, and takes the default one if neither came.
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	@echo "Installing PyTorch and convpool into $(VENV)"
+	@test "$$(uname)" != Linux || command -v nvidia-smi >/dev/null \
+		|| $(BIN)/pip install -q --no-deps $(TORCH)+cpu 2>/dev/null \
+		|| { $(BIN)/pip install -q uv \
+			&& $(BIN)/uv pip install --python $(BIN)/python --no-deps --torch-backend cpu $(TORCH); } \
+		|| echo "Found no CPU build of PyTorch: taking the default one."
+	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	@touch $@
+
+clean:
+	rm -rf $(VENV) build dist .hypothesis .*_cache
