@@ -1,0 +1,87 @@
+"""What a benchmark is asked, what it finds, and each family's summary."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from convpool.bench.cases import Case
+from convpool.bench.families import LOWEST_RATIO, SHORTEST_SECONDS, Layout, Pass, Precision, target
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One case in one layout, pass and precision."""
+
+    case: Case
+    layout: Layout = Layout.CONTIGUOUS
+    timed: Pass = Pass.FORWARD
+    precision: Precision = Precision.FLOAT32
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A trial whose values were right. Times are in seconds."""
+
+    trial: Trial
+    ours: float
+    peer: float
+    floor: float
+    error: float
+    rounds: int
+
+    @property
+    def ratio(self) -> float:
+        return self.peer / self.ours
+
+    @property
+    def share_of_floor(self) -> float:
+        return self.floor / self.ours
+
+    @property
+    def is_slow(self) -> bool:
+        return self.ratio < LOWEST_RATIO and self.peer > SHORTEST_SECONDS
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A trial with no time to report: wrong values, an exception or a crash."""
+
+    trial: Trial
+    reason: str
+    is_ours: bool = True
+
+
+Result = Timing | Failure
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The timings of one family in one pass."""
+
+    family: str
+    timed: Pass
+    timings: list[Timing]
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(timing.ratio for timing in self.timings)
+
+    @property
+    def target(self) -> float | None:
+        return target(self.family, self.timed, self.worst.trial.precision)
+
+    @property
+    def worst(self) -> Timing:
+        return min(self.timings, key=lambda timing: timing.ratio)
+
+    @property
+    def slow(self) -> int:
+        return sum(timing.is_slow for timing in self.timings)
+
+
+def summarise(results: list[Result]) -> list[Summary]:
+    groups = defaultdict(list)
+    for result in results:
+        if isinstance(result, Timing):
+            groups[result.trial.case.family, result.trial.timed].append(result)
+    return [Summary(family, timed, timings) for (family, timed), timings in groups.items()]

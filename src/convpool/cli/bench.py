@@ -1,0 +1,119 @@
+"""`convpool bench`: our operators beside PyTorch's."""
+
+import json
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from convpool.bench import report
+from convpool.bench.cases import Operator
+from convpool.bench.choose import custom_case, family_cases
+from convpool.bench.families import Family, Layout, Pass, Precision
+from convpool.bench.results import Failure, Result, Trial, summarise
+from convpool.bench.runner import run_trials
+
+
+def _cases(*names: str, help: str, **options: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Families of shapes", **options)
+
+
+def _shape(help: str, **options: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel="One shape of your own", **options)
+
+
+def bench(
+    family: Annotated[list[Family] | None, _cases(help="Only this family. Repeatable.")] = None,
+    case: Annotated[
+        list[str] | None, _cases(help="Only this case; wildcards work. Repeatable.")
+    ] = None,
+    generate: Annotated[
+        int, _cases(help="Draw this many new shapes a family instead.", min=0, max=10_000)
+    ] = 0,
+    seed: Annotated[int, _cases(help="Which shapes --generate draws.")] = 0,
+    shape: Annotated[str | None, _shape("The input, such as 8x64x56x56.")] = None,
+    operator: Annotated[Operator | None, _shape("conv2d unless given.")] = None,
+    out_channels: Annotated[int | None, _shape("The input's unless given.", min=1)] = None,
+    kernel: Annotated[
+        str | None, _shape("3 unless given; or 1x7. For adaptive pooling, the output's size.")
+    ] = None,
+    stride: Annotated[str | None, _shape("1 unless given; for pooling, the kernel's size.")] = None,
+    padding: Annotated[str | None, _shape("0 unless given.")] = None,
+    dilation: Annotated[str | None, _shape("1 unless given.")] = None,
+    groups: Annotated[int | None, _shape("1 unless given.", min=1)] = None,
+    layout: Annotated[Layout | None, typer.Option(help="Only this layout.")] = None,
+    timed: Annotated[
+        Pass | None, typer.Option("--pass", help="Only this pass; backward includes forward.")
+    ] = None,
+    dtype: Annotated[Precision, typer.Option(help="The tensors' type.")] = Precision.FLOAT32,
+    threads: Annotated[
+        int | None, typer.Option(help="For both sides. PyTorch's default.", min=1, max=1024)
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(help="Timing for each case, layout and pass.", min=0, max=3600)
+    ] = 0.15,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    chart: Annotated[Path | None, typer.Option(help="Draw the ratios in this file.")] = None,
+) -> None:
+    """Time convolution and pooling beside PyTorch's, and check the values."""
+    layer = _given(operator=operator, out_channels=out_channels, groups=groups)
+    layer |= _given(kernel=kernel, stride=stride, padding=padding, dilation=dilation)
+    if shape is None and layer:
+        raise ValueError(f"--{next(iter(layer)).replace('_', '-')} needs --shape")
+    if shape is None:
+        cases = family_cases(family or [], case or [], generate, seed)
+    elif family or case or generate:
+        raise ValueError("--shape times one shape: leave out --family, --case and --generate")
+    else:
+        cases = [custom_case(shape, **layer)]
+    if chart:
+        from convpool.bench.chart import check_chart_path, draw_chart  # matplotlib loads slowly
+
+        check_chart_path(chart)
+
+    choices = product(cases, [layout] if layout else Layout, [timed] if timed else Pass)
+    trials = [Trial(*choice, dtype) for choice in choices]
+    threads = threads or torch.get_num_threads()
+    run = report.conditions(dtype, threads)
+    pending = run_trials(trials, seconds, threads)
+    results = _print_json(run, pending, len(trials)) if as_json else _print_table(run, pending)
+    if chart and (summaries := summarise(results)):
+        draw_chart(summaries, report.title(run), chart)
+    _raise_failures(results)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _print_table(run: dict[str, Any], pending: Iterator[Result]) -> list[Result]:
+    typer.echo(f"{report.title(run)}\n\n{report.HEADING}")
+    results = []
+    for result in pending:
+        typer.echo(report.row(result))
+        results.append(result)
+    if summaries := summarise(results):
+        typer.echo("\n".join(["", report.SUMMARY_HEADING, *map(report.summary_row, summaries)]))
+    return results
+
+
+def _print_json(run: dict[str, Any], pending: Iterator[Result], total: int) -> list[Result]:
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    # No refreshing thread: it would take a core from the kernels being timed.
+    results = list(
+        track(pending, "Timing", total, auto_refresh=False, console=console, disable=quiet)
+    )
+    typer.echo(json.dumps(report.as_data(run, results)))
+    return results
+
+
+def _raise_failures(results: list[Result]) -> None:
+    if failures := [each for each in results if isinstance(each, Failure) and each.is_ours]:
+        first = f"{failures[0].trial.case}: {failures[0].reason}"
+        raise ValueError(f"{len(failures)} of {len(results)} trials failed; the first was {first}")
