@@ -1,0 +1,1 @@
+"""Filter images with the same kernels as the neural-network operators."""
