@@ -1,0 +1,91 @@
+"""A small cost model, in processor cycles, that picks the axis to put in the lanes.
+
+Each choice wastes something. Lanes are idle when their axis is short, a tile must be transposed
+when its axis is not the contiguous one, and small blocks wait for loads instead of multiplying.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+
+from convpool.cpu.axes import ceil_div, even_share, fitting_width, full_width
+from convpool.cpu.product import block_columns, block_rows
+from convpool.cpu.sweeps import Sweep
+from convpool.simd import View, recorder
+
+LANE_NAMES = {"k": "output channels", "g": "channels", "w": "image width", "n": "the batch"}
+
+# Cycles for one vector.
+STORE, COPY, TRANSPOSE, LANE_SUM = 2.0, 1.5, 3.0, 10.0
+UNALIGNED = 1.5  # loads that straddle cache lines take this much longer
+LATENCY = 8  # independent multiply-adds that it takes to keep both units busy
+
+
+def is_depthwise(w: View) -> bool:
+    return w.shape["c"] == w.shape["k"] == 1
+
+
+def estimates(
+    x: View, w: View, y: View, sweeps: Mapping[str, Sweep], weight_grad: bool = False
+) -> dict[str, float]:
+    """The cycles that each choice of lanes would take."""
+    choices = "gw" if is_depthwise(w) else "kwn"
+    if os.environ.get("LANES", "?") in choices:
+        choices = os.environ["LANES"]
+    return {lanes: _cycles(x, w, y, sweeps, lanes, weight_grad) for lanes in choices}
+
+
+def describe(cycles: Mapping[str, float]) -> str:
+    best, *others = sorted(cycles, key=cycles.__getitem__)
+    rivals = [f"{LANE_NAMES[lanes]} {cycles[lanes] / cycles[best]:.1f}×" for lanes in others]
+    return f"{LANE_NAMES[best]} in the lanes (estimated time otherwise: {', '.join(rivals)})"
+
+
+def _cycles(
+    x: View, w: View, y: View, sweeps: Mapping[str, Sweep], lanes: str, weight_grad: bool
+) -> float:
+    width = full_width(y)
+    period = sweeps["w"].period if lanes == "w" else 1
+    length = ceil_div(y.shape[lanes], period)
+    used = fitting_width(length, width) if lanes in "gw" and not weight_grad else width
+    vectors = y.size / length * ceil_div(length, used)
+    taps = w.shape["c"] * math.prod(
+        w.shape[tap] / sweeps[axis].period for axis, tap in ("hi", "wj")
+    )
+    cycles = vectors * taps * _cycles_per_fma(w, y, sweeps["w"], lanes, weight_grad)
+    if weight_grad:
+        cycles += w.size * (LANE_SUM if lanes in "wn" else TRANSPOSE / width) * recorder().workers
+    else:
+        cycles += vectors * (STORE if period == 1 else width)
+        cycles += w.size / width * TRANSPOSE if lanes == "k" else 0
+
+    padded = any(len(sweep.interior) < sweep.outputs for sweep in sweeps.values())
+    return (
+        cycles
+        + _staging(x, lanes, padded)
+        + _staging(y, lanes, lanes == "k" and length % width > 0)
+    )
+
+
+def _cycles_per_fma(w: View, y: View, columns: Sweep, lanes: str, weight_grad: bool) -> float:
+    """A core starts two multiply-adds and two loads in each cycle."""
+    load = 1.0
+    if lanes == "w":
+        load = UNALIGNED * (1 if columns.stride == 1 else min(2 * columns.stride, full_width(y)))
+    if is_depthwise(w):
+        reuse = w.shape["i" if lanes == "w" else "j"]
+        return max(1, load / reuse + 0.25) / 2
+
+    machine, k = recorder().machine, y.shape["k"]
+    if lanes == "k":
+        across = block_columns(machine, ceil_div(k, full_width(y)), b_is_vector=True)
+    else:
+        across = even_share(k, 4) if weight_grad else block_columns(machine, k, b_is_vector=False)
+    down = block_rows(machine, across)
+    return max(down * across, down * load + across + 2, LATENCY) / (2 * down * across)
+
+
+def _staging(view: View, lanes: str, must_copy: bool) -> float:
+    if lanes in view.shape and not view.contiguous_along(lanes):
+        return view.size / full_width(view) * TRANSPOSE
+    return view.size / full_width(view) * COPY if must_copy else 0

@@ -1,0 +1,93 @@
+"""Direct convolution, tile by tile: the forward pass, and through phases the input gradient."""
+
+import itertools
+
+from convpool.cpu import cost
+from convpool.cpu.axes import ceil_div, full_width
+from convpool.cpu.copying import copy
+from convpool.cpu.elementwise import fill
+from convpool.cpu.problem import Problem
+from convpool.cpu.product import multiply, panel_width
+from convpool.cpu.staging import is_fit, staged_input, staged_output, staged_window
+from convpool.cpu.stencil import slide
+from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
+from convpool.cpu.weights import pack, panels_of, prepare
+from convpool.simd import Tile, View, recorder, tiles
+
+
+def convolve(problem: Problem, bias: View | None) -> str:
+    """Record the steps that fill `problem.y`, and say which kernel they use."""
+    problem = problem.simplified()
+    x, w, y = problem.x, problem.w, problem.y
+    cycles = cost.estimates(x, w, y, problem.sweeps)
+    lanes = min(cycles, key=cycles.__getitem__)
+    whole = lanes in "kn"  # these are rounded up to whole vectors; the others overlap
+    size = _tile_size(problem, lanes)
+
+    # If one tile holds all the pixels, each weight is used once, and best packed on the spot.
+    one_tile = all(size[axis] == y.shape[axis] for axis in "nhw")
+    weights = w if one_tile else prepare(w, lanes)
+    for tile in tiles(problem.cuts(size, lanes, "nghwk"), parallel=True):
+        with recorder().once(only_if=one_tile and size["g"] == y.shape["g"]):
+            source = staged_window(x, tile, problem.sweeps, lanes, whole)
+        start = bias and staged_input(bias[tile], lanes, whole)
+        with staged_output(y[tile], lanes, whole) as target:
+            _convolve_tile(problem, target, source, _tile_of(weights, tile, lanes), start, lanes)
+    return f"{'stencil' if cost.is_depthwise(w) else 'direct product'}, {cost.describe(cycles)}"
+
+
+def _tile_of(weights: View, tile: Tile, lanes: str) -> View:
+    channels = {axis: tile[axis] for axis in "gk"}
+    if "p" in weights.shape:
+        return panels_of(weights, channels)
+    return pack(weights[channels]) if lanes == "k" else staged_input(weights[channels], lanes)
+
+
+def _convolve_tile(
+    problem: Problem, target: View, source: View, weights: View, start: View | None, lanes: str
+) -> None:
+    rows, columns = problem.sweeps["h"], problem.sweeps["w"]
+    row_phases = enumerate(rows.phases[: target.shape["h"]])
+    column_phases = enumerate(columns.phases[: target.shape["w"]])
+    for phases in itertools.product(row_phases, column_phases):
+        out, windows, taps = target, source, weights
+        for axis, tap_axis, (index, phase) in zip("hw", "ij", phases, strict=True):
+            sweep = problem.sweeps[axis]
+            count = ceil_div(target.shape[axis] - index, sweep.period)
+            out = out.part(axis, index, count, sweep.period)
+            windows = sweep.windows(windows, axis, tap_axis, phase, count)
+            taps = taps.part(tap_axis, phase.taps.start, len(phase.taps), phase.taps.step)
+
+        if taps.size == 0:  # a stride longer than the kernel leaves cells that no window covers
+            copy(out, start) if start else fill(out)
+        elif cost.is_depthwise(problem.w):
+            slide(out, windows, taps, lanes, start)
+        else:
+            multiply(out, windows, taps, lanes, start)
+
+
+def _tile_size(problem: Problem, lanes: str) -> Sizes:
+    """The largest tile whose scratch stays in the second-level cache, and that feeds all workers."""
+    extent, w = problem.extent, problem.w
+    budget = recorder().machine.l2_bytes // (4 if cost.is_depthwise(w) else 2)
+    staged = not is_fit(problem.y, lanes, lanes in "kn")
+    panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
+    channels = Shrink("k", multiple=panel)
+
+    def weight_bytes(tile: Sizes) -> int:
+        return w.size // extent["k"] * tile["k"] * w.dtype.itemsize
+
+    if lanes == "k" and extent["g"] == 1 and weight_bytes(extent) >= problem.input_bytes(extent):
+        if extent["k"] >= panel * recorder().workers:
+            return shrink(
+                extent,
+                [channels],
+                lambda tile: weight_bytes(tile) <= budget and is_balanced(extent, tile),
+            )
+
+    def is_good(tile: Sizes) -> bool:
+        scratch = problem.input_bytes(tile) + staged * problem.output_bytes(tile)
+        return scratch <= budget and is_balanced(extent, tile)
+
+    tile = shrink(extent, problem.pixel_shrinks(lanes), is_good)
+    return shrink(tile, [channels], lambda tile: is_balanced(extent, tile))

@@ -1,0 +1,159 @@
+"""From an operator's geometry and example tensors to a program.
+
+Only the examples' shapes, strides and dtype are read. The program is then called with the address
+of each tensor, in the same order, and 0 for one that is absent.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from convpool.cpu import pooling
+from convpool.cpu.convolution import convolve, convolve_weight_grad
+from convpool.cpu.input_grad import input_grad
+from convpool.cpu.problem import Problem
+from convpool.cpu.sweeps import Sweep
+from convpool.geometry import Convolution, Pooling
+from convpool.simd import Program, Recorder, View, dense, recorder
+
+DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+
+# Waking a thread takes a microsecond or two, so each must get at least this many operations.
+LEAST_WORK = 60_000
+OPERATIONS_PER_ELEMENT = 8  # what moving an element costs, in multiply-adds
+
+
+def plan_conv(
+    conv: Convolution,
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    y: torch.Tensor,
+    algorithm: str = "auto",
+) -> Program:
+    with _recorder_for(conv) as program:
+        source = _images(x, conv.input_shape, conv.groups, "c")
+        weights, start = _weights(w, conv), _bias(bias, conv.out_channels, conv.groups)
+        target = _images(y, conv.output_shape, conv.groups, "k")
+        return program.program(
+            convolve(Problem(source, weights, target, sweeps(conv)), start, algorithm)
+        )
+
+
+def plan_conv_input_grad(
+    conv: Convolution,
+    dy: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    dx: torch.Tensor,
+    algorithm: str = "auto",
+) -> Program:
+    """With a bias, this is a transposed convolution."""
+    with _recorder_for(conv) as program:
+        source = _images(dy, conv.output_shape, conv.groups, "c")
+        weights, start = _weights(w, conv), _bias(bias, conv.in_channels, conv.groups)
+        target = _images(dx, conv.input_shape, conv.groups, "k")
+        return program.program(input_grad(conv, source, weights, start, target, algorithm))
+
+
+def plan_conv_weight_grad(
+    conv: Convolution,
+    x: torch.Tensor,
+    dy: torch.Tensor,
+    dw: torch.Tensor,
+    db: torch.Tensor | None,
+    algorithm: str = "auto",
+) -> Program:
+    with _recorder_for(conv) as program:
+        source = _images(x, conv.input_shape, conv.groups, "c")
+        gradient = _images(dy, conv.output_shape, conv.groups, "k")
+        problem = Problem(source, _weights(dw, conv), gradient, sweeps(conv))
+        bias = _bias(db, conv.out_channels, conv.groups)
+        return program.program(convolve_weight_grad(problem, bias, algorithm))
+
+
+def plan_pool(
+    pool: Pooling, x: torch.Tensor, y: torch.Tensor, channels_last: bool, keep: str | None = None
+) -> Program:
+    """The third argument of the program receives what max and min pooling `keep`.
+
+    That is nothing, PyTorch's int64 "indices", or `program.kept_bytes` bytes of "choices".
+    """
+    return _plan_pool(pool, x, y, channels_last, keep, backward=False)
+
+
+def plan_pool_grad(
+    pool: Pooling, dy: torch.Tensor, dx: torch.Tensor, channels_last: bool, keep: str | None = None
+) -> Program:
+    """`channels_last` and `keep` are those of the forward pass."""
+    if (keep is None) != (pool.mode == "avg"):
+        raise ValueError(f"the gradient of {pool.mode} pooling cannot use keep={keep!r}")
+    return _plan_pool(pool, dy, dx, channels_last, keep, backward=True)
+
+
+def _plan_pool(
+    pool: Pooling,
+    source: torch.Tensor,
+    target: torch.Tensor,
+    channels_last: bool,
+    keep: str | None,
+    backward: bool,
+) -> Program:
+    shapes = [pool.input_shape, pool.output_shape][:: -1 if backward else 1]
+    with recorder_for(OPERATIONS_PER_ELEMENT * sum(map(math.prod, shapes))) as record:
+        x, y = _argument(source, "nchw", shapes[0]), _argument(target, "nchw", shapes[1])
+        steps = pooling.passes(pool, channels_last, keep)
+        layouts = pooling.choice_shapes(pool, steps, channels_last) if keep else []
+        lengths = [math.prod(layout.values()) for layout in layouts]
+        kept = record.argument(pooling.choice_type(pool, steps, keep), {"i": sum(lengths)}, [1])
+        choices = [
+            View(kept.buffer, sum(lengths[:i]), shape, dense(shape))
+            for i, shape in enumerate(layouts)
+        ]
+        program = record.program(pooling.pool_tiles(pool, x, y, steps, choices, backward))
+    program.kept_bytes = kept.size * kept.dtype.itemsize
+    return program
+
+
+def sweeps(conv: Convolution) -> dict[str, Sweep]:
+    mode = conv.padding_mode
+    return {"h": Sweep.forward(conv.height, mode), "w": Sweep.forward(conv.width, mode)}
+
+
+def recorder_for(operations: int) -> Recorder:
+    return Recorder(workers=max(1, min(torch.get_num_threads(), operations // LEAST_WORK)))
+
+
+def _recorder_for(conv: Convolution) -> Recorder:
+    inputs, outputs = math.prod(conv.input_shape), math.prod(conv.output_shape)
+    moves = OPERATIONS_PER_ELEMENT * (inputs + outputs)
+    return recorder_for(outputs * math.prod(conv.weight_shape[1:]) + moves)
+
+
+def _argument(tensor: torch.Tensor, axes: str, shape: Sequence[int]) -> View:
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(
+            f"the plan needs a tensor of shape {tuple(shape)}, not {tuple(tensor.shape)}"
+        )
+    return recorder().argument(
+        DTYPES[tensor.dtype], dict(zip(axes, shape, strict=True)), tensor.stride()
+    )
+
+
+def _images(tensor: torch.Tensor, shape: Sequence[int], groups: int, channel: str) -> View:
+    return _argument(tensor, "nghw", shape).split("g", channel, shape[1] // groups)
+
+
+def _weights(tensor: torch.Tensor, conv: Convolution) -> View:
+    return _argument(tensor, "gcij", conv.weight_shape).split(
+        "g", "k", conv.out_channels // conv.groups
+    )
+
+
+def _bias(tensor: torch.Tensor | None, channels: int, groups: int) -> View | None:
+    if tensor is None:
+        recorder().argument(np.dtype(np.uint8), {}, [])  # its place among the arguments remains
+        return None
+    return _argument(tensor, "g", [channels]).split("g", "k", channels // groups)

@@ -1,0 +1,99 @@
+"""One convolution as the drivers see it, and the choices that all its passes share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from convpool.cpu.axes import full_width
+from convpool.cpu.cost import is_depthwise
+from convpool.cpu.staging import is_fit
+from convpool.cpu.sweeps import Sweep
+from convpool.cpu.tiling import Shrink, Sizes, cut, cut_around
+from convpool.simd import Run, View, runs
+
+
+@dataclass(frozen=True)
+class Problem:
+    """y[n, g, k, h, w] = Σ over c, i, j of  x[n, g, c, row(h, i), column(w, j)] × w[g, k, c, i, j]"""
+
+    x: View
+    w: View
+    y: View
+    sweeps: dict[str, Sweep]  # for h and for w
+
+    def simplified(self) -> Problem:
+        """The same sums, seen in a way that makes for longer vectors and smaller copies."""
+        x, y, sweeps = self.x, self.y, dict(self.sweeps)
+        for axis, sweep in self.sweeps.items():
+            if (
+                sweep.stride > 1
+                and sweep.reach == range(1)
+                and len(sweep.interior) == sweep.outputs
+            ):
+                x = x.part(axis, 0, sweep.outputs, sweep.stride)  # skip what no window reads
+                sweeps[axis] = replace(sweep, inputs=sweep.outputs, stride=1)
+        pointwise = all(sweep.is_pointwise for sweep in sweeps.values())
+        if pointwise and x.can_merge("h", "w") and y.can_merge("h", "w"):
+            x, y = (
+                view.merge("h", "w").split("w", "W", view.shape["h"] * view.shape["w"])
+                for view in (x, y)
+            )
+            x, y = (view.rename("wW", "hw") for view in (x, y))
+            sweeps = {a: replace(sweeps[a], inputs=y.shape[a], outputs=y.shape[a]) for a in "hw"}
+        return Problem(x, self.w, y, sweeps)
+
+    @property
+    def extent(self) -> Sizes:
+        return {**{axis: self.y.shape[axis] for axis in "nghwk"}, "c": self.x.shape["c"]}
+
+    def input_bytes(self, tile: Sizes) -> int:
+        cells = math.prod(sweep.cells_read(tile[axis]) for axis, sweep in self.sweeps.items())
+        return tile["n"] * tile["g"] * tile["c"] * cells * self.x.dtype.itemsize
+
+    def output_bytes(self, tile: Sizes) -> int:
+        return math.prod(tile[axis] for axis in "ngkhw") * self.y.dtype.itemsize
+
+    def pixel_shrinks(self, lanes: str) -> list[Shrink]:
+        """The order in which tiles shrink: whole images and long runs of memory are kept longest."""
+        width = full_width(self.y)
+        rows, columns = self.sweeps["h"], self.sweeps["w"]
+        images = Shrink("n", multiple=width if lanes == "n" else 1)
+        groups = Shrink("g", multiple=width if lanes == "g" else 1)
+        # A band much thinner than the window would copy the same rows again and again.
+        least_rows = max(4, len(rows.reach) // rows.stride) * rows.period
+        bands = Shrink("h", least_rows, rows.period)
+        vectors = (width if lanes == "w" else 1) * columns.period
+        if self.x.shape["g"] > 1 and self.x.strides["g"] < self.x.strides["w"]:
+            steps = [images, bands, groups._replace(least=32 // min(self.x.shape["c"], 32))]
+        else:
+            steps = [images, groups, bands]
+        last_rows = [Shrink("h", 1, rows.period)] if rows.reach == range(1) else []
+        return [
+            *steps,
+            *last_rows,
+            Shrink("w", max(24, len(columns.reach)) * columns.period, vectors),
+        ]
+
+    def cuts(self, tile: Sizes, lanes: str, axes: str) -> dict[str, list[Run]]:
+        """The spans along each of `axes`."""
+        found = {axis: runs(self.extent[axis], tile[axis]) for axis in axes}
+        for axis, sweep in self.sweeps.items():
+            if axis in axes and self.reads_in_place(lanes):
+                rim = full_width(self.y) * sweep.period if axis == lanes else 1
+                found[axis] = cut_around(
+                    sweep.outputs, tile[axis], sweep.interior, rim, sweep.period
+                )
+            elif axis in axes:
+                found[axis] = cut(sweep.outputs, tile[axis], sweep.interior)
+        return found
+
+    def reads_in_place(self, lanes: str) -> bool:
+        """Whether to pad only a thin rim. It pays where a copy costs as much as the arithmetic."""
+        if not (is_depthwise(self.w) and is_fit(self.x, lanes)):
+            return False
+        inside = 1.0
+        for axis, sweep in self.sweeps.items():
+            rims = 4 * full_width(self.y) if axis == lanes else 0
+            inside *= max(len(sweep.interior) - rims, 0) / sweep.outputs
+        return inside >= 0.8 and self.w.shape["i"] * self.w.shape["j"] <= 25

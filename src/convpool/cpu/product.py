@@ -1,0 +1,211 @@
+"""The micro-kernel of every convolution that mixes channels: a matrix product through tables.
+
+    out[place, k] = Σ over taps of  a[place, tap] × b[tap, k]
+
+Convolution is this product with pixels as places and a window's cells as taps; its weight
+gradient swaps the two. The matrix `a` is never built: `a[place, tap]` lies at the place's offset
+plus the tap's, and two small tables hold those offsets.
+"""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from convpool.cpu.axes import ceil_div, even_share, fitting_width, full_width
+from convpool.simd import (
+    INT,
+    Array,
+    Lanes,
+    Machine,
+    Run,
+    Variable,
+    View,
+    constant,
+    extremes,
+    kernel,
+    loop,
+    recorder,
+    run,
+    runs,
+    tiles,
+)
+
+MOST_ROWS = 8  # each row needs an address register, and x86 has few
+
+
+@kernel("kl kl l kl px ty", fixed="klxy")
+def _product(
+    out: Array,
+    start: Array | None,
+    a: Array,
+    b: Array,
+    places: Array,  # offsets into (a, out)
+    taps: Array,  # offsets into (a, b)
+    *,
+    rows: int,
+    columns: int,
+    width: int,
+    add: bool,
+) -> None:
+    """A block of rows × columns sums stays in registers while the taps go by.
+
+    Each tap loads rows + columns values and does rows × columns multiply-adds with them, which is
+    what lets the multipliers, not the loads, set the pace. An operand whose lane stride is 0 is
+    broadcast, so the same code serves whichever axis lies in the lanes.
+    """
+    lanes, zero = Lanes(0, width), constant(0, out.dtype, width)
+    with loop(places.shape[0], step=rows) as first:
+        a_rows = [a.shift(places[first + row, 0].to(INT)) for row in range(rows)]
+        starts = [start[k, lanes] if start else zero for k in range(columns)]
+        sums = [[Variable(value) for value in starts] for _ in range(rows)]
+
+        with loop(taps.shape[0]) as tap:
+            a_offset, b_row = taps[tap, 0].to(INT), b.shift(taps[tap, 1].to(INT))
+            a_value = functools.cache(lambda row: a_rows[row].shift(a_offset)[lanes])
+            b_value = functools.cache(lambda k: b_row[k, lanes])
+            for row, k in _cheapest_order(rows, columns):
+                sums[row][k].add_product(a_value(row), b_value(k))
+
+        out_rows = [out.shift(places[first + row, 1].to(INT)) for row in range(rows)]
+        cells = list(itertools.product(range(rows), range(columns)))
+        if add:  # all loads come before any store, since the table may end by repeating a place
+            for row, k in cells:
+                sums[row][k].value += out_rows[row][k, lanes]
+        for row, k in cells:
+            out_rows[row][k, lanes] = sums[row][k].value
+
+
+def _cheapest_order(rows: int, columns: int) -> list[tuple[int, int]]:
+    """Keep the shorter side in registers, and pass the longer through a single one."""
+    cells = list(itertools.product(range(rows), range(columns)))
+    return cells if columns <= rows else sorted(cells, key=lambda cell: cell[1])
+
+
+def block_columns(machine: Machine, columns: int, b_is_vector: bool) -> int:
+    """The width of the block in registers, when `out` has so many columns in all."""
+    if machine.registers >= 32:
+        return even_share(columns, 4 if b_is_vector else 8)
+    return even_share(columns, 2 + columns % 2 if b_is_vector else 6)
+
+
+def block_rows(machine: Machine, columns: int) -> int:
+    """As many rows as leave registers for the operands."""
+    fits = range(1, MOST_ROWS + 1)
+    return max(r for r in fits if r * columns + min(r, columns) + 1 <= machine.registers)
+
+
+def panel_width(k: int, lanes: int) -> int:
+    """How many output channels one block holds, when they lie in the lanes."""
+    return lanes * block_columns(recorder().machine, ceil_div(k, lanes), b_is_vector=True)
+
+
+def multiply(
+    out: View, a: View, b: View, lanes: str, start: View | None = None, add: bool = False
+) -> None:
+    """out = start + Σ a × b, or out += Σ a × b, summed over the axes that `out` lacks.
+
+    `b` and `out` have the axis k, and `a` does not. A `b` that is packed into panels has k within
+    a panel and an axis p across them. `lanes` names the axis to vectorise: k, an axis of places,
+    or one of the summed axes, in which case `out` keeps the lanes' sums apart along its axis l.
+    """
+    width = full_width(out)
+    if lanes == "k":
+        columns = b.shape["k"] if "p" in b.shape else panel_width(out.shape["k"], width)
+        return _multiply_panels(out, a, b, start, add, lanes, columns)
+    if lanes in out.shape:
+        columns = block_columns(recorder().machine, out.shape["k"], b_is_vector=False)
+        return _multiply_panels(out, a, b, start, add, lanes, columns)
+    columns = even_share(out.shape["k"], 4)
+    for out_part, a_part, b_part in whole_vectors(out, a, b, lanes):
+        _multiply_panels(out_part, a_part, b_part, start, add, "l", columns)
+
+
+def whole_vectors(out: View, a: View, b: View, axis: str) -> list[tuple[View, View, View]]:
+    """Split a summed axis into vectors, and a narrower one for what is left: none may overlap."""
+    parts = []
+    for first, size, count in runs(a.shape[axis], full_width(out)):
+        a_part, b_part = (x.part(axis, first, size * count).split(axis, "l", size) for x in (a, b))
+        parts.append((out.part("l", 0, size), a_part, b_part))
+    return parts
+
+
+def _multiply_panels(
+    out: View, a: View, b: View, start: View | None, add: bool, lanes: str, columns: int
+) -> None:
+    """Cut the taps into chunks and k into panels, so that one piece of `b` stays in cache."""
+    tap_axes = [axis for axis in (b if lanes == "k" else a).order if axis not in out.shape]
+    taps = {axis: a.shape[axis] for axis in tap_axes if axis in a.shape and axis in b.shape}
+    tap_bytes = columns * b.dtype.itemsize * b.shape.get("l", 1)
+    overlapping = lanes in a.shape and lanes != "l"  # those lanes cannot be added to
+    most = (
+        math.prod(taps.values()) if overlapping else recorder().machine.l1_bytes // 2 // tap_bytes
+    )
+
+    for chunk in tiles(_chunks(taps, most, first_apart=not add)):
+        adding = add or any(extremes(span.start)[1] for span in chunk.values())
+        for panel in tiles({"k": runs(out.shape["k"], columns)}):
+            first, size = panel["k"]
+            b_panel = b.at(p=first // columns).part("k", 0, size) if "p" in b.shape else b[panel]
+            start_panel = None if adding or start is None else start[panel]
+            operands = out[panel], start_panel, a[chunk], b_panel[chunk]
+            _multiply_panel(*operands, "".join(taps), lanes, adding)
+
+
+def _chunks(taps: dict[str, int], most: int, first_apart: bool) -> dict[str, list[Run]]:
+    cuts = {}
+    for axis, size in reversed(taps.items()):
+        piece = even_share(size, max(most, 1))
+        most //= size
+        apart = [Run(0, piece), *runs(size - piece, piece, piece)]
+        cuts[axis] = apart if first_apart else runs(size, piece)
+    return dict(reversed(cuts.items()))
+
+
+def _multiply_panel(
+    out: View, start: View | None, a: View, b: View, tap_axes: str, lanes: str, add: bool
+) -> None:
+    for view in (out, a, b):
+        view.check_bounds()  # in full, since the kernel sees only their first elements
+    width = full_width(out)
+    if lanes == "k":
+        out, b = out.split("k", "l", width), b.split("k", "l", width)
+        start = start and start.split("k", "l", width)
+    elif lanes == "l":
+        width = out.shape["l"]
+    else:
+        width = fitting_width(out.shape[lanes], width)
+
+    place_axes = [axis for axis in a.order if axis in out.shape and axis not in b.shape]
+    steps = {axis: width if axis == lanes else 1 for axis in place_axes}
+    count = math.prod(ceil_div(out.shape[axis], step) for axis, step in steps.items())
+    columns = out.shape["k"]
+    rows = even_share(count, block_rows(recorder().machine, columns))
+    places = _table("px", a, out, steps, multiple=rows)
+    taps = _table("ty", a, b, dict.fromkeys(tap_axes, 1))
+
+    if lanes in steps:
+        out, a = (view.windows(lanes, "l", width, step=1) for view in (out, a))
+    origin = dict.fromkeys([*place_axes, *tap_axes], 0)
+    operands = out.at(**origin), start, a.at(**origin), b.at(**origin), places, taps
+    run(_product, *operands, rows=rows, columns=columns, width=width, add=add)
+
+
+def _table(names: str, x: View, y: View, steps: dict[str, int], multiple: int = 1) -> View:
+    axes = tuple((x.shape[a], step, x.strides[a], y.strides[a]) for a, step in steps.items())
+    return recorder().table(names, _offsets(axes, multiple))
+
+
+@functools.lru_cache(maxsize=64)
+def _offsets(axes: tuple[tuple[int, int, int, int], ...], multiple: int) -> np.ndarray:
+    """The offset of each position in two arrays. The last is repeated to make up a `multiple`."""
+    offsets = np.zeros((1, 2), np.int64)
+    for size, step, *strides in axes:
+        if size > 1:
+            positions = np.minimum(np.arange(0, size, step), size - step)
+            offsets = (offsets[:, None] + positions[:, None] * strides).reshape(-1, 2)
+    if missing := -len(offsets) % multiple:
+        offsets = np.concatenate([offsets, offsets[[-1] * missing]])
+    reach = max(sum(size * abs(strides[i]) for size, _, *strides in axes) for i in (0, 1))
+    return offsets.astype(np.int32) if reach < 2**31 else offsets

@@ -1,0 +1,69 @@
+"""Vector code from Python. This layer knows nothing of convolution.
+
+Two things are written with it. A *kernel* works on arrays in registers and cache, and is compiled
+to machine code (values, control, arrays, kernels). A *program* calls kernels on tiles of larger
+arrays; it is recorded once and replayed natively on all threads (views, loops, recorder, runtime).
+"""
+
+from convpool.simd.arrays import Array, Lanes
+from convpool.simd.control import Variable, cover, loop, when
+from convpool.simd.kernels import common_shape, kernel
+from convpool.simd.loops import Run, only_if, repeat, run, runs, tiles
+from convpool.simd.machine import Machine, host
+from convpool.simd.recorder import Recorder, dense, recorder, round_up
+from convpool.simd.runtime import Program
+from convpool.simd.values import (
+    INT,
+    Number,
+    Value,
+    constant,
+    fma,
+    intrinsic,
+    join,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+)
+from convpool.simd.views import Moving, Position, Span, Tile, View, extremes
+
+__all__ = [
+    "INT",
+    "Array",
+    "Lanes",
+    "Machine",
+    "Moving",
+    "Number",
+    "Position",
+    "Program",
+    "Recorder",
+    "Run",
+    "Span",
+    "Tile",
+    "Value",
+    "Variable",
+    "View",
+    "common_shape",
+    "constant",
+    "cover",
+    "dense",
+    "extremes",
+    "fma",
+    "host",
+    "intrinsic",
+    "join",
+    "kernel",
+    "loop",
+    "maximum",
+    "minimum",
+    "only_if",
+    "recorder",
+    "repeat",
+    "round_up",
+    "run",
+    "runs",
+    "select",
+    "shuffle",
+    "tiles",
+    "when",
+]

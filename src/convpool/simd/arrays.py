@@ -1,0 +1,127 @@
+"""Memory inside a kernel: strided arrays that are read and written a vector at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from convpool.simd.values import (
+    Number,
+    Type,
+    Value,
+    constant,
+    instruction,
+    like,
+    listing,
+    shuffle,
+    statement,
+    vector,
+)
+
+# Up to this stride, loading whole vectors and shuffling beats loading lane by lane.
+LONGEST_SHUFFLED_STRIDE = 4
+
+
+class Lanes(NamedTuple):
+    """An index that takes `width` neighbours at once, like the slice `start : start + width`."""
+
+    start: Number
+    width: int
+
+
+Key = Number | Lanes | tuple[Number | Lanes, ...]
+
+
+@dataclass(frozen=True)
+class Array:
+    """`x[i, j]` loads a scalar and `x[i, Lanes(j, 8)]` a vector. Assigning to either stores.
+
+    The stride under the lanes decides the instruction: 1 is a plain load, 0 is a broadcast.
+    """
+
+    pointer: str
+    dtype: np.dtype
+    shape: tuple[Number, ...] = (0,)
+    strides: tuple[Number, ...] = (1,)
+
+    @staticmethod
+    def at_address(address: Value, dtype: np.dtype) -> Array:
+        return Array(instruction(f"inttoptr {address} to ptr"), dtype)
+
+    @staticmethod
+    def on_stack(length: int, dtype: np.dtype) -> Array:
+        name = f"%{listing.get().fresh_name()}"
+        listing.get().variables.append(f"{name} = alloca [{length} x {Type(dtype)}]")
+        return Array(name, dtype, (length,))
+
+    @property
+    def address(self) -> Value:
+        return Value(constant(0).type, instruction(f"ptrtoint ptr {self.pointer} to i64"))
+
+    def shift(self, elements: Number) -> Array:
+        """The same array, starting so many elements further on in memory."""
+        if isinstance(elements, int) and elements == 0:
+            return self
+        offset = like(constant(0), elements)
+        moved = instruction(f"getelementptr {Type(self.dtype)}, ptr {self.pointer}, {offset}")
+        return replace(self, pointer=moved)
+
+    def from_(self, *corner: Number) -> Array:
+        """The part that starts at `corner`, like `x[i:, j:]`."""
+        part = self
+        for index, stride in zip(corner, self.strides, strict=False):
+            if not any(isinstance(factor, int) and factor == 0 for factor in (index, stride)):
+                part = part.shift(index * stride)
+        return part
+
+    def __getitem__(self, key: Key) -> Value:
+        first, width, stride = self._locate(key)
+        if not width:
+            return first._load(0)
+        if isinstance(stride, int) and stride in (0, 1):
+            return first._load(width) if stride else first._load(0).splat(width)
+        if isinstance(stride, int) and 1 < stride <= min(width, LONGEST_SHUFFLED_STRIDE):
+            return first._load_spaced(width, stride)
+        return vector([first.shift(lane * stride)._load(0) for lane in range(width)])
+
+    def __setitem__(self, key: Key, number: Number) -> None:
+        first, width, stride = self._locate(key)
+        value = like(constant(0, self.dtype, width), number).to(self.dtype)
+        if not width or (isinstance(stride, int) and stride == 1):
+            first._store(value)
+        else:
+            for lane in range(width):
+                first.shift(lane * stride)._store(value.lane(lane))
+
+    def prefetch(self) -> None:
+        """Start fetching the first element's cache line. A hint: any address is harmless."""
+        listing.get().declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        statement(f"call void @llvm.prefetch.p0(ptr {self.pointer}, i32 0, i32 3, i32 1)")
+
+    def _locate(self, key: Key) -> tuple[Array, int, Number]:
+        """The first element that `key` names, how many lanes it takes, and their stride."""
+        indices = key if isinstance(key, tuple) and not isinstance(key, Lanes) else (key,)
+        corner: list[Number] = []
+        width: int = 0
+        lane_stride: Number = 0
+        for index, stride in zip(indices, self.strides, strict=True):
+            if isinstance(index, Lanes):
+                index, width, lane_stride = index.start, index.width, stride
+            corner.append(index)
+        return self.from_(*corner), width, lane_stride
+
+    def _load(self, width: int) -> Value:
+        type = Type(self.dtype, width)
+        return Value(type, instruction(f"load {type}, ptr {self.pointer}, align 1"))
+
+    def _load_spaced(self, width: int, stride: int) -> Value:
+        # The last load is pulled back, so that it ends on the last element that we want.
+        starts = [min(i * width, (width - 1) * stride + 1 - width) for i in range(stride)]
+        loaded = [start + lane for start in starts for lane in range(width)]
+        vectors = [self.shift(start)._load(width) for start in starts]
+        return shuffle(vectors, [loaded.index(lane * stride) for lane in range(width)])
+
+    def _store(self, value: Value) -> None:
+        statement(f"store {value}, ptr {self.pointer}, align 1")

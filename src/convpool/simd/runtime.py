@@ -1,0 +1,127 @@
+"""Replays a recorded program on PyTorch's threads, in a single native call.
+
+A program is a tape of 64-bit words:
+
+    tape     private bytes per worker, number of stages, then (workers, first, end) for each stage
+    step     kernel's address, next step, step to take if the kernel returns true,
+             number of operands, the operands, the kernel's sizes and strides
+    operand  region, offset in bytes, number of terms, then (counter, bytes) for each term
+
+Every worker walks all the steps of a stage. Loops are steps too: small kernels that advance
+the counters and return whether to jump back.
+"""
+
+import ctypes
+import functools
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from convpool.simd.arrays import Array
+from convpool.simd.compiler import Code, call
+from convpool.simd.control import Variable, as_long_as, loop, when
+from convpool.simd.machine import host
+from convpool.simd.values import INT, Value, constant, select
+
+ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # the regions that an operand can lie in
+MOST_OPERANDS = 16
+PAGE = 4096
+LARGEST_KEPT_SCRATCH = 256 << 20
+
+
+def _work(first_worker: Value, end_worker: Value, job_address: Value) -> None:
+    """What one thread does in one stage."""
+    job = Array.at_address(job_address, INT)
+    tape, regions = Array.at_address(job[0], INT), Array.at_address(job[1], INT)
+    pointers = Array.on_stack(MOST_OPERANDS, INT)
+    with loop(end_worker, start=first_worker) as worker:
+        counters = Array.at_address(regions[SCRATCH] + worker * tape[0], INT)
+        counters[0] = worker
+        place = Variable(job[2])
+        with as_long_as(lambda: place.value < job[3]):
+            step = tape.shift(place.value)
+            word = Variable(4)
+            with loop(step[3]) as i:
+                operand = step.shift(word.value)
+                pointers[i] = _address(operand, regions, counters)
+                word.value += 3 + 2 * operand[2]
+            jump = call(step[0], [pointers.address, step.shift(word.value).address])
+            place.value = select(jump, step[2], step[1])
+
+
+def _address(operand: Array, regions: Array, counters: Array) -> Value:
+    address = Variable(regions[operand[0]] + operand[1])
+    with loop(operand[2]) as term:
+        address.value += counters[operand[3 + 2 * term]] * operand[4 + 2 * term]
+    return address.value
+
+
+def _launch(work: Code, tape_address: Value, regions_address: Value) -> None:
+    """Run the stages in turn. Each ends when all of its workers have."""
+    tape, job = Array.at_address(tape_address, INT), Array.on_stack(4, INT)
+    job[0], job[1] = tape_address, regions_address
+    zero, one, function = constant(0), constant(1), constant(work.address)
+    with loop(tape[1]) as stage:
+        workers, job[2], job[3] = (tape[2 + 3 * stage + i] for i in range(3))
+        with when(workers > 1):
+            call(constant(_torch_parallel_for()), [zero, workers, one, function, job.address])
+        with when(workers <= 1):
+            call(function, [zero, one, job.address])
+
+
+def _torch_parallel_for() -> int:
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    library = Path(torch.__file__).parent / "lib" / names.get(sys.platform, "libtorch_cpu.so")
+    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _launcher() -> tuple[Callable[[int, bytes], None], list[Code]]:
+    work = Code(_work, 3, host())
+    launch = Code(functools.partial(_launch, work), 2, host())
+    # ctypes lets go of the GIL for the length of the call.
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(launch.address), [work, launch]
+
+
+class _Scratch(threading.local):
+    """Each Python thread keeps its scratch memory, because fresh pages cost more than a kernel."""
+
+    size = 0
+    address = 0
+    memory: np.ndarray | None = None
+
+    def resize(self, size: int) -> None:
+        self.size, self.memory = 0, None
+        self.memory = np.empty(size + PAGE, np.uint8)
+        self.size, self.address = size, -(-self.memory.ctypes.data // PAGE) * PAGE
+
+
+_scratch = _Scratch()
+
+
+class Program:
+    """Call it with the address of each argument. Any number of threads may do so at once."""
+
+    description = ""  # which kernels it runs, and why
+    kept_bytes = 0  # the size of a buffer that it fills for a later program
+
+    def __init__(self, tape: list[int], arguments: int, scratch_bytes: int, needs: list) -> None:
+        self.scratch_bytes = scratch_bytes
+        self._tape = np.array(tape, np.int64)
+        self._tape_address = self._tape.ctypes.data
+        self._regions = struct.Struct(f"{FIRST_ARGUMENT + arguments}Q").pack
+        self._launch, launcher_code = _launcher()
+        # The tape holds bare addresses of code and tables: they must live as long as it does.
+        self.needs = needs + launcher_code
+
+    def __call__(self, *addresses: int) -> None:
+        if _scratch.size < self.scratch_bytes:
+            _scratch.resize(self.scratch_bytes)
+        self._launch(self._tape_address, self._regions(0, _scratch.address, *addresses))
+        if self.scratch_bytes > LARGEST_KEPT_SCRATCH:
+            _scratch.resize(0)

@@ -1,0 +1,258 @@
+"""Numbers and vectors inside a kernel. Arithmetic on them writes LLVM instructions."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+
+INT, BOOL = np.dtype(np.int64), np.dtype(np.bool_)
+
+
+class Type(NamedTuple):
+    dtype: np.dtype
+    lanes: int = 0  # 0 for a scalar
+
+    @property
+    def element(self) -> str:
+        if self.dtype.kind == "f":
+            return "float" if self.dtype.itemsize == 4 else "double"
+        return "i1" if self.dtype == BOOL else f"i{8 * self.dtype.itemsize}"
+
+    @property
+    def suffix(self) -> str:
+        """How LLVM spells this type in the name of an intrinsic."""
+        element = f"f{8 * self.dtype.itemsize}" if self.dtype.kind == "f" else self.element
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+
+class Listing:
+    """The LLVM text of the function that is being written."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}
+        self.variables: list[str] = []
+        self.lines: list[str] = []
+        self.known: dict[str, str] = {}  # results that can be used again here, by their text
+        self.names = 0
+
+    def fresh_name(self) -> str:
+        self.names += 1
+        return f"v{self.names}"
+
+
+listing: ContextVar[Listing] = ContextVar("listing")
+
+
+def statement(text: str) -> None:
+    listing.get().lines.append(text)
+
+
+def instruction(text: str) -> str:
+    """Write one instruction, and return the name of its result."""
+    code = listing.get()
+    if text in code.known:
+        return code.known[text]
+    name = f"%{code.fresh_name()}"
+    code.lines.append(f"{name} = {text}")
+    if not text.startswith("load"):  # memory may have changed since
+        code.known[text] = name
+    return name
+
+
+class Value:
+    """A scalar or a vector that exists only while the kernel runs."""
+
+    def __init__(self, type: Type, name: str) -> None:
+        self.type = type
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only at run time: use `when` or `select`, not `if`")
+
+    def _combine(self, other: Number, for_floats: str, for_integers: str) -> Value:
+        a, b = _alike(self, other)
+        operation = for_floats if a.type.dtype.kind == "f" else for_integers
+        result = Type(BOOL, a.type.lanes) if "cmp" in operation else a.type
+        return Value(result, instruction(f"{operation} {a}, {b.name}"))
+
+    def __add__(self, other: Number) -> Value:
+        return self._combine(other, "fadd", "add")
+
+    def __sub__(self, other: Number) -> Value:
+        return self._combine(other, "fsub", "sub")
+
+    def __rsub__(self, other: Number) -> Value:
+        return like(self, other) - self
+
+    def __mul__(self, other: Number) -> Value:
+        return self._combine(other, "fmul", "mul")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Number) -> Value:
+        return self._combine(other, "fdiv", "")
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return like(self, other) / self
+
+    def __floordiv__(self, other: Number) -> Value:
+        return self._combine(other, "", "udiv")
+
+    def __neg__(self) -> Value:
+        return Value(self.type, instruction(f"fneg {self}"))
+
+    def __abs__(self) -> Value:
+        return intrinsic("fabs", self)
+
+    def __lshift__(self, other: Number) -> Value:
+        return self._combine(other, "", "shl")
+
+    def __and__(self, other: Number) -> Value:
+        return self._combine(other, "", "and")
+
+    def __or__(self, other: Number) -> Value:
+        return self._combine(other, "", "or")
+
+    def __invert__(self) -> Value:
+        return self._combine(1, "", "xor")
+
+    def __lt__(self, other: Number) -> Value:
+        return self._combine(other, "fcmp olt", "icmp slt")
+
+    def __le__(self, other: Number) -> Value:
+        return self._combine(other, "fcmp ole", "icmp sle")
+
+    def __gt__(self, other: Number) -> Value:
+        return self._combine(other, "fcmp ogt", "icmp sgt")
+
+    def __ge__(self, other: Number) -> Value:
+        return self._combine(other, "fcmp oge", "icmp sge")
+
+    def equals(self, other: Number) -> Value:
+        return self._combine(other, "fcmp oeq", "icmp eq")
+
+    def is_nan(self) -> Value:
+        return self._combine(self, "fcmp uno", "")
+
+    def lane(self, index: int) -> Value:
+        return Value(Type(self.type.dtype), instruction(f"extractelement {self}, i32 {index}"))
+
+    def splat(self, lanes: int) -> Value:
+        """A vector with this scalar in every lane."""
+        return shuffle([vector([self])], [0] * lanes)
+
+    def reinterpret(self, dtype: np.dtype) -> Value:
+        """The same bits, read as another type of the same size."""
+        return self._cast("bitcast", dtype)
+
+    def to(self, dtype: np.dtype) -> Value:
+        """Convert. A float that becomes an integer is rounded, half to even, and saturated."""
+        own = self.type.dtype
+        wider = dtype.itemsize > own.itemsize
+        if own == dtype:
+            return self
+        if own.kind == dtype.kind == "f":
+            return self._cast("fpext" if wider else "fptrunc", dtype)
+        if dtype.kind == "f":
+            return self._cast("sitofp" if own.kind == "i" else "uitofp", dtype)
+        if own.kind == "f":
+            limits = np.iinfo(dtype)
+            number = select(self.is_nan(), 0, self) if limits.min else self
+            clamped = minimum(limits.max, maximum(number, limits.min))
+            return intrinsic("rint", clamped)._cast("fptosi", np.dtype(np.int32)).to(dtype)
+        if wider or own == BOOL:
+            return self._cast("sext" if own.kind == "i" else "zext", dtype)
+        return self._cast("trunc" if dtype.itemsize < own.itemsize else "bitcast", dtype)
+
+    def _cast(self, operation: str, dtype: np.dtype) -> Value:
+        result = Type(dtype, self.type.lanes)
+        return Value(result, instruction(f"{operation} {self} to {result}"))
+
+
+Number = Value | int | float
+
+
+def constant(number: float, dtype: np.dtype = INT, lanes: int = 0) -> Value:
+    if dtype.kind == "f":
+        text = "0x" + struct.pack(">d", dtype.type(number)).hex()
+    else:
+        text = str(int(number))
+    return Value(Type(dtype, lanes), f"splat ({Type(dtype)} {text})" if lanes else text)
+
+
+def like(model: Value, number: Number) -> Value:
+    """`number`, made into a constant or a vector as needed to go with `model`."""
+    if not isinstance(number, Value):
+        return constant(number, *model.type)
+    return number.splat(model.type.lanes) if model.type.lanes > number.type.lanes else number
+
+
+def _alike(*numbers: Number) -> list[Value]:
+    values = [number for number in numbers if isinstance(number, Value)] or [constant(0)]
+    widest = max(values, key=lambda value: value.type.lanes)
+    return [like(widest, number) for number in numbers]
+
+
+def intrinsic(name: str, *operands: Number) -> Value:
+    """One of LLVM's built-in functions, such as `sqrt`."""
+    values = _alike(*operands)
+    type = values[0].type
+    function = f"{type} @llvm.{name}.{type.suffix}"
+    listing.get().declarations[f"declare {function}({', '.join([str(type)] * len(values))})"] = None
+    return Value(type, instruction(f"call {function}({', '.join(map(str, values))})"))
+
+
+def fma(a: Number, b: Number, c: Number) -> Value:
+    """a × b + c, in one instruction and with one rounding."""
+    return intrinsic("fma", a, b, c)
+
+
+def select(condition: Value, if_true: Number, if_false: Number) -> Value:
+    a, b = (like(condition, value) for value in _alike(if_true, if_false))
+    return Value(a.type, instruction(f"select {condition}, {a}, {b}"))
+
+
+def maximum(a: Number, b: Number) -> Value:
+    """The larger one; `b` if either is NaN. That makes it a single instruction on x86."""
+    a, b = _alike(a, b)
+    return select(a > b, a, b)
+
+
+def minimum(a: Number, b: Number) -> Value:
+    """The smaller one; `b` if either is NaN."""
+    a, b = _alike(a, b)
+    return select(a < b, a, b)
+
+
+def vector(scalars: Sequence[Value]) -> Value:
+    type, name = Type(scalars[0].type.dtype, len(scalars)), "poison"
+    for index, scalar in enumerate(scalars):
+        name = instruction(f"insertelement {type} {name}, {scalar}, i32 {index}")
+    return Value(type, name)
+
+
+def shuffle(vectors: Sequence[Value], lanes: Iterable[int]) -> Value:
+    """Pick lanes from equally long vectors, numbered as if they lay end to end."""
+    if len(vectors) > 2:
+        pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+        return shuffle([shuffle(pair, range(2 * pair[0].type.lanes)) for pair in pairs], lanes)
+    picks = [f"i32 {lane}" for lane in lanes]
+    mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
+    name = instruction(f"shufflevector {vectors[0]}, {vectors[-1]}, {mask}")
+    return Value(Type(vectors[0].type.dtype, len(picks)), name)
+
+
+def join(vectors: Sequence[Value]) -> Value:
+    """Vectors laid end to end, as one."""
+    return shuffle(vectors, range(len(vectors) * vectors[0].type.lanes))
