@@ -1,0 +1,31 @@
+"""2-D convolution and pooling for PyTorch, written in Python and compiled to vector code."""
+
+from convpool import models, nn, reference
+from convpool.geometry import GeometryError
+from convpool.ops import (
+    adaptive_avg_pool2d,
+    adaptive_max_pool2d,
+    avg_pool2d,
+    conv2d,
+    conv_transpose2d,
+    corr2d,
+    max_pool2d,
+    plan,
+    pool2d,
+)
+
+__all__ = [
+    "GeometryError",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
+    "avg_pool2d",
+    "conv2d",
+    "conv_transpose2d",
+    "corr2d",
+    "max_pool2d",
+    "models",
+    "nn",
+    "plan",
+    "pool2d",
+    "reference",
+]

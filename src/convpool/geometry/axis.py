@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Axis:
-    """A window of `kernel` taps that slides over `size` cells, padded `low` before and `high` after."""
+    """A window of `kernel` taps sliding over `size` cells, padded `low` before, `high` after."""
 
     size: int
     kernel: int

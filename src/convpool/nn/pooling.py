@@ -1,0 +1,107 @@
+"""The pooling layers.
+
+TorchScript compiles only the `is_scripting` branches, so a scripted layer is PyTorch's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from convpool import ops
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """`torch.nn.MaxPool2d`, with the extra paddings of `convpool.max_pool2d`."""
+
+    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # TorchScript infers it
+        if torch.jit.is_scripting():
+            return F.max_pool2d(
+                input,
+                self.kernel_size,
+                self.stride,
+                self.padding,
+                self.dilation,
+                ceil_mode=self.ceil_mode,
+                return_indices=self.return_indices,
+            )
+        else:
+            return ops.max_pool2d(
+                input,
+                self.kernel_size,
+                self.stride,
+                self.padding,
+                self.dilation,
+                self.ceil_mode,
+                self.return_indices,
+            )
+
+
+class AvgPool2d(nn.AvgPool2d):
+    """`torch.nn.AvgPool2d`, with the extra paddings and the `dilation` of `convpool.avg_pool2d`."""
+
+    dilation: Any = 1
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        dilation: Any = 1,
+    ) -> None:
+        super().__init__(
+            kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        )
+        self.dilation = dilation
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            assert self.dilation == 1, "TorchScript lacks dilated averages; use torch.export"
+            return F.avg_pool2d(
+                input,
+                self.kernel_size,
+                self.stride,
+                self.padding,
+                self.ceil_mode,
+                self.count_include_pad,
+                self.divisor_override,
+            )
+        else:
+            return ops.avg_pool2d(
+                input,
+                self.kernel_size,
+                self.stride,
+                self.padding,
+                self.ceil_mode,
+                self.count_include_pad,
+                self.divisor_override,
+                dilation=self.dilation,
+            )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.dilation == 1 else f", dilation={self.dilation}")
+
+
+class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
+    """`torch.nn.AdaptiveAvgPool2d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.adaptive_avg_pool2d(input, self.output_size)
+        else:
+            return ops.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
+    """`torch.nn.AdaptiveMaxPool2d`."""
+
+    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # TorchScript infers it
+        if torch.jit.is_scripting():
+            return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)
+        else:
+            return ops.adaptive_max_pool2d(input, self.output_size, self.return_indices)

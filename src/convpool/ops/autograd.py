@@ -1,0 +1,120 @@
+"""Running a pass so that autograd, forward-mode AD and torch.func all see it.
+
+No one of PyTorch's routes serves them all at a low cost, so there are three: a lean Function for
+ordinary training, a full one for the transforms, and the registered operator for the rest.
+"""
+
+from typing import Any
+
+import torch
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._C._functorch import TransformType, peek_interpreter_stack
+from torch.autograd import Function, forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from convpool.ops.launch import Launcher, launcher, layouts_of
+from convpool.ops.passes import Pass, Tensors
+from convpool.ops.registry import call_registered
+
+
+def apply(step: Pass, *tensors: Any) -> Tensors:
+    """The outputs of a pass, differentiable in every way."""
+    if is_dynamo_compiling():
+        return call_registered(step.recording(False) if needs_grad(tensors) else step, tensors)
+    if is_transforming() and not _is_functionalizing():
+        return Transformed.apply(step.recording(False), *tensors)
+    if not needs_grad(tensors):
+        return _compute(step, tensors)
+    layouts = None if _len_torch_dispatch_stack() else layouts_of(tensors)
+    if layouts is None:
+        return call_registered(step.recording(False), tensors)
+    step = step.recording(True)
+    return record(step, launcher(step, layouts, torch.get_num_threads()), *tensors)
+
+
+def needs_grad(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def is_transforming() -> bool:
+    """Whether a torch.func transform or forward-mode AD is under way."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_functionalizing() -> bool:
+    """torch.func.functionalize is the one transform that refuses every Function."""
+    transform = peek_interpreter_stack()
+    return transform is not None and transform.key() == TransformType.Functionalize
+
+
+def _compute(step: Pass, tensors: Tensors) -> Tensors:
+    layouts = None if _len_torch_dispatch_stack() else layouts_of(tensors)
+    if layouts is None:
+        return call_registered(step, tensors)
+    return launcher(step, layouts, torch.get_num_threads())(tensors)
+
+
+class Convpool(Function):
+    """The lean Function. It takes a pass, the launcher planned for it, and its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, step: Pass, launch: Launcher, *tensors: Any) -> Tensors:
+        outputs = launch(tensors)
+        ctx.step = step
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*step.saved(tensors, outputs))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Tensors:
+        return None, None, *_gradients(ctx, grads, ctx.needs_input_grad[2:])
+
+
+# Function.apply spends 3 µs looking for transforms and their wrappers, which its callers here
+# have already ruled out.
+record = super(Function, Convpool).apply  # type: ignore[misc]
+
+
+class Transformed(Function):
+    """The full Function. Its separate `setup_context` costs every call some 30 µs."""
+
+    @staticmethod
+    def forward(step: Pass, *tensors: Any) -> Tensors:
+        return _compute(step, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensors) -> None:
+        ctx.step = inputs[0]
+        saved = ctx.step.saved(inputs[1:], output)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Tensors:
+        return None, *_gradients(ctx, grads, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensors:
+        # PyTorch turns forward mode off in here, which would make a jvp of this jvp zero. With it
+        # on again, the saved tensors must shed the tangents that are being pushed through.
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = [
+                t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors
+            ]
+            return tuple(ctx.step.jvp(saved, tangents[1:]))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, step: Pass, *tensors: Any) -> tuple[Tensors, Any]:
+        outputs = tuple(step.vmap(info.batch_size, tensors, in_dims[1:]))
+        return outputs, tuple(None if output is None else 0 for output in outputs)
+
+
+def _gradients(ctx: Any, grads: Tensors, needed: tuple[bool, ...]) -> Tensors:
+    if grads[0] is None and grads[-1] is None:
+        return [None] * len(needed)
+    return ctx.step.backward(ctx.saved_tensors, grads, needed)

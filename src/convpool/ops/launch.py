@@ -1,0 +1,133 @@
+"""Running a pass on memory: the checks, the allocation and the native call."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+from torch.nn import Parameter
+
+from convpool import cpu
+from convpool.ops.passes import Pass, Tensors
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
+
+# A large model has a few hundred distinct passes, and a plan takes a few kilobytes.
+CACHE_SIZE = 1024
+_HUGE_PAGE = 2 << 20
+
+# The shape, strides and dtype of each tensor of a call, or None for an absent one.
+Layouts = tuple[tuple[torch.Size, tuple[int, ...], torch.dtype] | None, ...]
+Launcher = Callable[[Tensors], Tensors]
+
+
+def layouts_of(tensors: Tensors) -> Layouts | None:
+    """All that a plan depends on, or None unless every tensor is just numbers in CPU memory."""
+    layouts: Any = ()
+    try:
+        for tensor in tensors:
+            kind = type(tensor)
+            if tensor is None:
+                layouts += (None,)
+            elif (
+                (kind is Tensor or kind is Parameter)
+                and tensor.is_cpu
+                and tensor.data_ptr()
+                and not tensor.is_neg()
+            ):
+                layouts += ((tensor.shape, tensor.stride(), tensor.dtype),)
+            else:
+                return None
+    except RuntimeError:  # sparse and nested tensors, and vmap's wrappers, lack one of these
+        return None
+    return layouts
+
+
+def describe(tensors: Tensors) -> Layouts:
+    """The layouts of tensors of any kind."""
+    return tuple(None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors)
+
+
+def examples(layouts: Layouts) -> Tensors:
+    """Meta tensors with these layouts."""
+    return [
+        layout and torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
+        for layout in layouts
+    ]
+
+
+def launch(step: Pass, tensors: Tensors) -> Tensors:
+    """Run a pass, unseen by autograd, on tensors whose numbers lie in CPU memory."""
+    return launcher(step, describe(tensors), torch.get_num_threads())(tensors)
+
+
+@lru_cache(CACHE_SIZE)
+def launcher(step: Pass, layouts: Layouts, threads: int) -> Launcher:
+    """Plan a pass for these layouts. The planners read the thread count, so it is in the key."""
+    inputs = examples(layouts)
+    outputs = step.empty_outputs(inputs[0])
+    if inputs[0].numel() == 0 or outputs[0].numel() == 0:
+        return partial(_zeros, step)
+    if inputs[0].dtype in HALF_DTYPES:
+        return partial(_in_float32, step)
+    _allocator(outputs[0])()  # an output too large for memory fails here, before a long planning
+    run, _, outputs = step.kernel(inputs, outputs)
+    needs = [None if t is None else (t.element_size(), _extent(t)) for t in inputs]
+    allocators = [None if t is None else _allocator(t) for t in outputs]
+
+    def launch_kernel(tensors: Tensors) -> Tensors:
+        addresses = []
+        for position, need in enumerate(needs):
+            if need is None:
+                addresses.append(0)
+                continue
+            tensor = tensors[position]
+            # A storage can shrink under its tensor: sharded training frees weights that way.
+            if tensor.untyped_storage().nbytes() < need[0] * (tensor.storage_offset() + need[1]):
+                raise RuntimeError(
+                    f"a tensor of shape {tuple(tensor.shape)} does not fit in its storage, "
+                    f"which has been resized to {tensor.untyped_storage().nbytes()} bytes"
+                )
+            addresses.append(tensor.data_ptr())
+        results = []
+        for allocate in allocators:
+            result = allocate and allocate()
+            results.append(result)
+            addresses.append(0 if result is None else result.data_ptr())
+        run(*addresses)
+        return tuple(results)
+
+    return launch_kernel
+
+
+def _extent(tensor: Tensor) -> int:
+    """The number of elements from a tensor's first to its last."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _allocator(example: Tensor) -> Callable[[], Tensor]:
+    shape, strides = tuple(example.shape), example.stride()
+    if example.nbytes >= _HUGE_PAGE:
+        return partial(
+            cpu.allocate, torch.empty(0, dtype=example.dtype, device="cpu"), shape, strides
+        )
+    # What torch.compile's own code allocates with: half the cost of torch.empty.
+    return partial(_empty_strided_cpu, shape, strides, example.dtype)
+
+
+def _zeros(step: Pass, tensors: Tensors) -> Tensors:
+    """With nothing to read, every sum is empty."""
+    return tuple(None if t is None else t.zero_() for t in step.empty_outputs(tensors[0]))
+
+
+def _in_float32(step: Pass, tensors: Tensors) -> Tensors:
+    """Compute in float32 and round once."""
+    dtype = tensors[0].dtype
+    return recast(launch(step, recast(tensors, dtype, torch.float32)), torch.float32, dtype)
+
+
+def recast(tensors: Tensors, old: torch.dtype, new: torch.dtype) -> Tensors:
+    return tuple(t.to(new) if t is not None and t.dtype == old else t for t in tensors)
