@@ -3,11 +3,13 @@
 We and PyTorch share that process and its threads. A crash costs one row of the table.
 """
 
+import os
 import signal
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context
+from multiprocessing import get_context, parent_process
+from threading import Thread
 
 import torch
 
@@ -36,7 +38,15 @@ def _worker(threads: int) -> ProcessPoolExecutor:
 
 def _prepare(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
+    Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
+
+
+def _exit_with_parent() -> None:
+    """A worker whose parent was killed would otherwise wait for trials for ever."""
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _attempt(trial: Trial, seconds: float) -> Result:
