@@ -45,7 +45,7 @@ TRANSFORMS = {
     "hessian": lambda f, which: func.hessian(loss(f), which),
     "forward over forward": lambda f, which: func.jacfwd(func.jacfwd(loss(f), which), which),
     "reverse over forward": lambda f, which: func.jacrev(func.jacfwd(loss(f), which), which),
-    "functionalize": lambda f, which: func.functionalize(f),
+    "functionalize": lambda f, which: func.functionalize(func.grad(loss(f), which)),
 }
 
 

@@ -93,7 +93,7 @@ def test_errors_show_the_shapes_and_what_would_fit(call, message):
 
 
 def test_text_is_not_a_number():
-    with pytest.raises(TypeError, match="real numbers"):
+    with pytest.raises(TypeError, match="expected numbers"):
         corr2d([["a"]], [[1]])
 
 

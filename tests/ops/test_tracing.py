@@ -87,7 +87,7 @@ def test_compile_with_autocast_textbook_forms_and_transforms():
         with torch.autocast("cpu"):
             rounded = convpool.conv2d(x[0], w)
         grad = torch.func.grad(lambda w: convpool.conv2d(x, w).sin().sum())(w)
-        pooled = convpool.pool2d(convpool.corr2d(x, w[0, 0]), 2, "min")
+        pooled = convpool.pool2d(convpool.corr2d(x, [[1, -1]], 2), 2, "min")
         return rounded, grad, pooled, convpool.max_pool2d(x, 2, return_indices=True)
 
     x, w = torch.randn(2, 2, 6, 6), torch.randn(3, 2, 3, 3)
@@ -133,8 +133,6 @@ def test_export_holds_standard_operators(build, strict):
 @models
 def test_onnx(build):
     model, x = build().eval(), torch.randn(2, 2, 8, 8)
-    if build is every_layer:
-        del model[4]  # PyTorch's own AdaptiveMaxPool2d has no ONNX form
     graph = torch.onnx.export(model, (x,), input_names=["x"], verbose=False).model_proto
     onnx.checker.check_model(graph)
     assert {node.domain for node in graph.graph.node} == {""}
@@ -150,6 +148,23 @@ def test_fx_records_our_functions(build):
     x = torch.randn(2, 2, 8, 8)
     assert_trains_alike(traced, model, x)
     assert_close(pickle.loads(pickle.dumps(traced))(x), model(x))
+
+
+def test_fx_records_the_textbook_forms():
+    def edges(x):
+        return convpool.pool2d(convpool.corr2d(x, [[1, -1]]), 2)
+
+    x = torch.randn(5, 5)
+    assert torch.equal(torch.fx.symbolic_trace(edges)(x), edges(x))
+
+
+def test_compiled_autograd_takes_over_an_ordinary_forward_pass():
+    model, x = every_layer(), torch.randn(2, 2, 8, 8)
+    expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    loss = model(x).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_close([parameter.grad for parameter in model.parameters()], expected)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

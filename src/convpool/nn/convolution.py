@@ -3,6 +3,9 @@
 TorchScript compiles only the `is_scripting` branches, so a scripted layer is PyTorch's.
 """
 
+# PyTorch's annotations are narrower than what its layers hold and TorchScript accepts.
+# mypy: disable-error-code="arg-type, assignment"
+
 from typing import Any, Self
 
 import torch
@@ -43,7 +46,7 @@ class Conv2d(nn.Conv2d):
         stock: Any = 0 if extra else padding
         sizes = in_channels, out_channels, kernel_size, stride, stock, dilation, groups
         super().__init__(*sizes, bias, device=device, dtype=dtype)
-        self.padding_mode = padding_mode  # type: ignore[assignment]
+        self.padding_mode = padding_mode
         self.algorithm = one_of("algorithm", algorithm, cpu.ALGORITHMS)
         if extra:
             self.padding = _stored(padding)
@@ -56,7 +59,7 @@ class Conv2d(nn.Conv2d):
         Conv2d(1, 1, kernel_size=(1, 2), stride=(2, 2), bias=False)
         """
         device, dtype = options.pop("device", None), options.pop("dtype", None)
-        weight, bias = as_tensors(weight, bias)
+        (weight,) = as_tensors(weight)
         if weight.dim() not in (2, 3, 4):
             raise GeometryError(
                 f"a weight is (kh, kw), (C, kh, kw) or (K, C, kh, kw), not {tuple(weight.shape)}"
@@ -136,10 +139,10 @@ class ConvTranspose2d(nn.ConvTranspose2d):
             stride, padding, dilation = self.stride, self.padding, self.dilation
             extra = self._output_padding(
                 input, output_size, stride, padding, self.kernel_size, 2, dilation
-            )  # type: ignore[arg-type]
+            )
             return F.conv_transpose2d(
                 input, self.weight, self.bias, stride, padding, extra, self.groups, dilation
-            )  # type: ignore[arg-type]
+            )
         else:
             return ops.conv_transpose2d(
                 input,

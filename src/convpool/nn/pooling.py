@@ -3,6 +3,9 @@
 TorchScript compiles only the `is_scripting` branches, so a scripted layer is PyTorch's.
 """
 
+# PyTorch's annotations are narrower than what its layers hold and TorchScript accepts.
+# mypy: disable-error-code="arg-type, call-overload, no-untyped-def"
+
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from convpool import ops
 class MaxPool2d(nn.MaxPool2d):
     """`torch.nn.MaxPool2d`, with the extra paddings of `convpool.max_pool2d`."""
 
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # TorchScript infers it
+    def forward(self, input: Tensor):  # TorchScript infers the return type
         if torch.jit.is_scripting():
             return F.max_pool2d(
                 input,
@@ -41,7 +44,7 @@ class MaxPool2d(nn.MaxPool2d):
 class AvgPool2d(nn.AvgPool2d):
     """`torch.nn.AvgPool2d`, with the extra paddings and the `dilation` of `convpool.avg_pool2d`."""
 
-    dilation: Any = 1
+    dilation = 1
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
 class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
     """`torch.nn.AdaptiveMaxPool2d`."""
 
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # TorchScript infers it
+    def forward(self, input: Tensor):  # TorchScript infers the return type
         if torch.jit.is_scripting():
             return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)
         else:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
-from torch._C._functorch import TransformType, peek_interpreter_stack
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from convpool.ops.launch import Launcher, launcher, layouts_of
+from convpool.ops.launch import Launcher, Layouts, launcher, layouts_of
 from convpool.ops.passes import Pass, Tensors
 from convpool.ops.registry import call_registered
 
@@ -20,15 +19,17 @@ from convpool.ops.registry import call_registered
 def apply(step: Pass, *tensors: Any) -> Tensors:
     """The outputs of a pass, differentiable in every way."""
     if is_dynamo_compiling():
-        return call_registered(step.recording(False) if needs_grad(tensors) else step, tensors)
-    if is_transforming() and not _is_functionalizing():
-        return Transformed.apply(step.recording(False), *tensors)
+        return call_registered(
+            step.recording(compact=False) if needs_grad(tensors) else step, tensors
+        )
+    if is_transforming():
+        return Transformed.apply(step.recording(compact=False), *tensors)
     if not needs_grad(tensors):
         return _compute(step, tensors)
-    layouts = None if _len_torch_dispatch_stack() else layouts_of(tensors)
+    layouts = ordinary_layouts(tensors)
     if layouts is None:
-        return call_registered(step.recording(False), tensors)
-    step = step.recording(True)
+        return call_registered(step.recording(compact=False), tensors)
+    step = step.recording(compact=True)
     return record(step, launcher(step, layouts, torch.get_num_threads()), *tensors)
 
 
@@ -45,14 +46,13 @@ def is_transforming() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _is_functionalizing() -> bool:
-    """torch.func.functionalize is the one transform that refuses every Function."""
-    transform = peek_interpreter_stack()
-    return transform is not None and transform.key() == TransformType.Functionalize
+def ordinary_layouts(tensors: Tensors) -> Layouts | None:
+    """The tensors' layouts, if a kernel may be launched on them behind the dispatcher's back."""
+    return None if _len_torch_dispatch_stack() else layouts_of(tensors)
 
 
 def _compute(step: Pass, tensors: Tensors) -> Tensors:
-    layouts = None if _len_torch_dispatch_stack() else layouts_of(tensors)
+    layouts = ordinary_layouts(tensors)
     if layouts is None:
         return call_registered(step, tensors)
     return launcher(step, layouts, torch.get_num_threads())(tensors)
@@ -74,13 +74,13 @@ class Convpool(Function):
         return None, None, *_gradients(ctx, grads, ctx.needs_input_grad[2:])
 
 
-# Function.apply spends 3 µs looking for transforms and their wrappers, which its callers here
-# have already ruled out.
+# Function.apply spends microseconds looking for transforms and their wrappers, which its callers
+# here have already ruled out.
 record = super(Function, Convpool).apply  # type: ignore[misc]
 
 
 class Transformed(Function):
-    """The full Function. Its separate `setup_context` costs every call some 30 µs."""
+    """The full Function, which is slow: PyTorch binds its signature anew on every call."""
 
     @staticmethod
     def forward(step: Pass, *tensors: Any) -> Tensors:

@@ -9,15 +9,29 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, get_num_threads
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import (
+    _any_requires_grad,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
 from convpool.geometry import GeometryError
-from convpool.ops.autograd import apply, is_transforming, needs_grad, record
-from convpool.ops.launch import CACHE_SIZE, DTYPES, Layouts, examples, launcher, layouts_of
+from convpool.ops.autograd import apply, is_transforming, record
+from convpool.ops.launch import (
+    CACHE_SIZE,
+    DTYPES,
+    HALF_DTYPES,
+    Layouts,
+    examples,
+    launcher,
+    layouts_of,
+)
 from convpool.ops.passes import Pass, Tensors
 
 Function = Callable[..., Any]
@@ -29,17 +43,16 @@ class Operator(NamedTuple):
 
     choose: Callable[..., Pass | str]
     stock: Function
-    autocasts: bool
 
 
 OPERATORS: dict[Function, Operator] = {}
 
 
-def operator(choose: Function, stock: Function, autocasts: bool = False) -> Callable[[F], F]:
+def operator(choose: Function, stock: Function) -> Callable[[F], F]:
     """Declare a public function, whose body hands its parameters to `call`."""
 
     def declare(function: F) -> F:
-        OPERATORS[function] = Operator(choose, stock, autocasts)
+        OPERATORS[function] = Operator(choose, stock)
         return function
 
     return declare
@@ -49,13 +62,12 @@ def call(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> An
     """Compute a public function."""
     if not (
         is_dynamo_compiling()
-        or has_torch_function(tensors)
+        or _is_torch_function_mode_enabled()
         or _len_torch_dispatch_stack()
         or is_transforming()
         or _is_tracing()
-        or _is_any_autocast_enabled()
     ) and (layouts := layouts_of(tensors)):
-        recording = needs_grad(tensors)
+        recording = is_grad_enabled() and _any_requires_grad(*tensors)
         try:
             shortcut = _shortcut(function, layouts, recording, get_num_threads(), *arguments)
         except TypeError:  # a list cannot be a key; any other mistake is met again below
@@ -97,26 +109,31 @@ def _call_in_general(function: Function, tensors: Tensors, arguments: tuple[Any,
         names = list(inspect.signature(function).parameters)[len(tensors) :]
         options = dict(zip(names, arguments, strict=True))
         return handle_torch_function(function, tensors, *tensors, **options)
-    cast, chosen = route(function, tensors, arguments)
+    chosen = route(function, tensors, arguments)
     if isinstance(chosen, str):
         return stock(*tensors, *arguments)
-    if cast[0].dim() == 3:
-        return _unbatched(function, cast, arguments)
-    outputs = apply(chosen, *cast)
+    if tensors[0].dim() == 3:
+        return _unbatched(function, tensors, arguments)
+    outputs = apply(chosen, *tensors)
     return tuple(outputs) if chosen.returns_indices else outputs[0]
 
 
-def route(
-    function: Function, tensors: Tensors, arguments: tuple[Any, ...]
-) -> tuple[Tensors, Pass | str]:
-    """A call's tensors after autocast, and its first pass or the reason to leave it to PyTorch."""
+def route(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Pass | str:
+    """A call's first pass, or the reason to leave it to PyTorch."""
     _check_types(function, tensors)
-    if reason := _reason_for_pytorch(tensors):
-        return tensors, reason
-    if OPERATORS[function].autocasts and torch.is_autocast_enabled("cpu"):
-        dtype = torch.get_autocast_dtype("cpu")
-        tensors = [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
-    return tensors, _choose(function, tensors, arguments)
+    return _reason_for_pytorch(tensors) or _choose(function, tensors, arguments)
+
+
+def autocast(*tensors: Any) -> Tensors:
+    """The tensors in the dtype that CPU autocast, if it is on, gives a convolution's."""
+    if not torch.is_autocast_enabled("cpu"):
+        return tensors
+    dtype = torch.get_autocast_dtype("cpu")
+    eligible = (torch.float32, *HALF_DTYPES)
+    return tuple(
+        t.to(dtype) if isinstance(t, Tensor) and t.is_cpu and t.dtype in eligible else t
+        for t in tensors
+    )
 
 
 def _reason_for_pytorch(tensors: Tensors) -> str | None:
@@ -144,7 +161,12 @@ def _is_foreign(tensors: Tensors) -> bool:
     subclasses = [kind for kind in kinds if kind is not Tensor and kind is not Parameter]
     if is_dynamo_compiling():
         return len(subclasses) > 0
-    return _len_torch_dispatch_stack() > 0 or any(map(_redefines_operators, subclasses))
+    transforms = [transform.key() for transform in get_interpreter_stack() or ()]
+    return (
+        _len_torch_dispatch_stack() > 0
+        or TransformType.Functionalize in transforms
+        or any(map(_redefines_operators, subclasses))
+    )
 
 
 def _redefines_operators(subclass: type) -> bool:

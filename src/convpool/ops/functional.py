@@ -11,12 +11,12 @@ from torch import Tensor
 
 from convpool.geometry import Padding, Size
 from convpool.ops import choose, stock
-from convpool.ops.dispatch import call, operator
+from convpool.ops.dispatch import autocast, call, operator
 
 OutputSize = int | Sequence[int | None]
 
 
-@operator(choose.conv2d, stock.conv2d, autocasts=True)
+@operator(choose.conv2d, stock.conv2d)
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -35,10 +35,10 @@ def conv2d(
     may be wider than the input. `algorithm` is "auto", "direct" or "winograd".
     """
     options = stride, padding, dilation, groups, padding_mode, algorithm
-    return call(conv2d, (input, weight, bias), options)
+    return call(conv2d, autocast(input, weight, bias), options)
 
 
-@operator(choose.conv_transpose2d, stock.conv_transpose2d, autocasts=True)
+@operator(choose.conv_transpose2d, stock.conv_transpose2d)
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -57,7 +57,7 @@ def conv_transpose2d(
     `stride` times the size of the input.
     """
     options = stride, padding, output_padding, groups, dilation, algorithm
-    return call(conv_transpose2d, (input, weight, bias), options)
+    return call(conv_transpose2d, autocast(input, weight, bias), options)
 
 
 @operator(choose.max_pool2d, stock.max_pool2d)

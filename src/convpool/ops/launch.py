@@ -75,28 +75,25 @@ def launcher(step: Pass, layouts: Layouts, threads: int) -> Launcher:
         return partial(_in_float32, step)
     _allocator(outputs[0])()  # an output too large for memory fails here, before a long planning
     run, _, outputs = step.kernel(inputs, outputs)
-    needs = [None if t is None else (t.element_size(), _extent(t)) for t in inputs]
-    allocators = [None if t is None else _allocator(t) for t in outputs]
+    needs = [(i, t.element_size(), _extent(t)) for i, t in enumerate(inputs) if t is not None]
+    allocators = [(i, _allocator(t)) for i, t in enumerate(outputs) if t is not None]
+    first_output, output_count = len(inputs), len(outputs)
 
     def launch_kernel(tensors: Tensors) -> Tensors:
-        addresses = []
-        for position, need in enumerate(needs):
-            if need is None:
-                addresses.append(0)
-                continue
-            tensor = tensors[position]
+        addresses = [0] * (first_output + output_count)
+        for i, item_size, extent in needs:
+            tensor = tensors[i]
             # A storage can shrink under its tensor: sharded training frees weights that way.
-            if tensor.untyped_storage().nbytes() < need[0] * (tensor.storage_offset() + need[1]):
+            if tensor.untyped_storage().nbytes() < item_size * (tensor.storage_offset() + extent):
                 raise RuntimeError(
                     f"a tensor of shape {tuple(tensor.shape)} does not fit in its storage, "
                     f"which has been resized to {tensor.untyped_storage().nbytes()} bytes"
                 )
-            addresses.append(tensor.data_ptr())
-        results = []
-        for allocate in allocators:
-            result = allocate and allocate()
-            results.append(result)
-            addresses.append(0 if result is None else result.data_ptr())
+            addresses[i] = tensor.data_ptr()
+        results: list[Any] = [None] * output_count
+        for i, allocate in allocators:
+            results[i] = result = allocate()
+            addresses[first_output + i] = result.data_ptr()
         run(*addresses)
         return tuple(results)
 

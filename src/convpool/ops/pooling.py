@@ -10,8 +10,7 @@ from torch import Tensor
 
 from convpool import cpu
 from convpool.geometry import AdaptiveAxis, Axis, Pooling
-from convpool.ops.autograd import apply, is_transforming
-from convpool.ops.launch import layouts_of
+from convpool.ops.autograd import apply, is_transforming, ordinary_layouts
 from convpool.ops.passes import Kernel, Pass, Tensors, empty, fold, unfold
 from convpool.ops.registry import registered
 
@@ -55,9 +54,11 @@ class PoolPass(Pass):
 
     def _dense(self, indices: Any) -> Any:
         """Indices with the strides that the gradient's kernel assumes."""
-        if indices is None or not self.channels_last:
-            return indices if indices is None else indices.contiguous()
-        return indices.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        if indices is None:
+            return None
+        if self.channels_last:  # vmap refuses contiguous(memory_format=torch.channels_last)
+            return indices.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        return indices.contiguous()
 
     def _select(self, x: Tensor, indices: Tensor | None) -> Tensor:
         """The pooling as a linear map: averages, or the cells that `indices` name."""
@@ -103,12 +104,14 @@ class Pool(PoolPass):
         return Kernel(program, program.description, (y, kept))
 
     def saved(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        # As in PyTorch, changing x before the backward pass is an error unless this is a mean.
+        return None if self._is_mean else inputs[0], outputs[1] if self.keep else None
+
+    @cached_property
+    def _is_mean(self) -> bool:
+        """PyTorch saves x for every pool but this one, after which x may be changed in place."""
         pool = self.pool
-        if pool.mode != "avg":
-            return inputs[0], outputs[1]
-        is_mean = isinstance(pool.height, AdaptiveAxis) and pool.output_shape[2:] == (1, 1)
-        return None if is_mean else inputs[0], None
+        is_global = isinstance(pool.height, AdaptiveAxis) and pool.output_shape[2:] == (1, 1)
+        return pool.mode == "avg" and is_global
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
         (x, kept), dy = saved, grads[0]
@@ -167,8 +170,7 @@ def _is_last_derivative(dy: Tensor, choices: Tensor | None) -> bool:
         torch.compiler.is_dynamo_compiling()
         or torch.is_grad_enabled()
         or is_transforming()
-        or torch._C._len_torch_dispatch_stack()
-        or layouts_of((dy, choices)) is None
+        or ordinary_layouts((dy, choices)) is None
     )
 
 

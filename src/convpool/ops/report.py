@@ -53,15 +53,15 @@ class _Interceptor(TorchFunctionMode):
 
 
 def _plan(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Plan:
-    cast, step = route(function, tensors, arguments)
+    step = route(function, tensors, arguments)
     call = show_call(function, tensors)
     if isinstance(step, str):
         return Plan(call, "torch", f"runs on PyTorch: {step}")
-    inputs, dtype = list(examples(describe(cast))), cast[0].dtype
+    inputs, dtype = list(examples(describe(tensors))), tensors[0].dtype
     if inputs[0].dim() == 3:
         inputs[0] = inputs[0].unsqueeze(0)
     output = step.empty_outputs(inputs[0])[0]
-    summary = f"output {tuple(output.shape[-cast[0].dim() :])}, {dtype}".replace("torch.", "")
+    summary = f"output {tuple(output.shape[-tensors[0].dim() :])}, {dtype}".replace("torch.", "")
     if output.numel() == 0:
         return Plan(call, "convpool", f"{summary}: nothing to compute")
     if dtype in HALF_DTYPES:

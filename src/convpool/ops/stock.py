@@ -63,7 +63,7 @@ def max_pool2d(
     padding: Any,
     dilation: Any,
     ceil_mode: bool,
-    return_indices: bool,
+    return_indices: Any,
 ) -> Any:
     if _is_stock(padding):
         return F.max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
@@ -110,7 +110,7 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
     return F.adaptive_avg_pool2d(x, output_size)
 
 
-def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: bool) -> Any:
+def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: Any) -> Any:
     return F.adaptive_max_pool2d(x, output_size, return_indices)
 
 
@@ -158,5 +158,5 @@ def _window_sums(padded: Tensor, height: Axis, width: Axis) -> Tensor:
         length = (axis.outputs - 1) * axis.stride + 1
         starts = range(0, axis.span, axis.dilation)
         taps = [sums[..., start : start + length : axis.stride] for start in starts]
-        sums = sum(taps[1:], taps[0]).mT
+        sums = sum(taps[1:], taps[0]).transpose(-2, -1)
     return sums.contiguous()

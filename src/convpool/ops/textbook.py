@@ -1,11 +1,14 @@
 """Convolution and pooling as a textbook writes them: on lists, arrays or tensors of any rank."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from convpool.geometry import POOLING_MODES, GeometryError, Padding, Size
 from convpool.geometry.arguments import one_of
@@ -33,7 +36,10 @@ def corr2d(
     tensor([[19., 25.],
             [37., 43.]])
     """
-    x, kernel, bias = as_tensors(x, kernel, bias)
+    if isinstance(x, Proxy):  # torch.fx cannot follow the tests of rank below
+        arguments = x, kernel, bias, stride, padding
+        return handle_torch_function(corr2d, (x,), *arguments, padding_mode=padding_mode)
+    x, kernel = as_tensors(x, kernel)
     rank = kernel.dim()
     try:
         if rank not in (2, 3, 4) or (x.dim() < 2 if rank == 2 else x.dim() not in (3, 4)):
@@ -58,6 +64,8 @@ def pool2d(x: Any, size: Size, mode: str = "max", stride: Size = 1, padding: Pad
     tensor([[2., 3.],
             [5., 6.]])
     """
+    if isinstance(x, Proxy):
+        return handle_torch_function(pool2d, (x,), x, size, mode, stride, padding)
     (x,) = as_tensors(x)
     try:
         one_of("pooling mode", mode, POOLING_MODES)
@@ -72,22 +80,24 @@ def pool2d(x: Any, size: Size, mode: str = "max", stride: Size = 1, padding: Pad
     return y.view(*x.shape[:-2], *y.shape[-2:])
 
 
-def as_tensors(*values: Any) -> list[Any]:
+def as_tensors(*values: Any) -> Sequence[Tensor]:
     """Tensors on one device, in the widest dtype of the arrays and tensors that hold fractions.
 
     Integers and Python's floats have no say in the dtype. If nothing has, it is float32.
     """
-    tensors = [None if value is None else _as_tensor(value) for value in values]
+    if _are_alike(values):
+        return values
+    tensors = [_as_tensor(value) for value in values]
     dtypes = [
         tensor.dtype
         for value, tensor in zip(values, tensors, strict=True)
-        if isinstance(value, (Tensor, np.ndarray)) and tensor is not None
+        if isinstance(value, (Tensor, np.ndarray))
         if tensor.is_floating_point() or tensor.is_complex()
     ]
     dtype = reduce(torch.promote_types, dtypes) if dtypes else torch.float32
     devices = [value.device for value in values if isinstance(value, Tensor) and not value.is_cpu]
     device = devices[0] if devices else None
-    return [None if t is None else t.to(device=device, dtype=dtype) for t in tensors]
+    return [tensor.to(device=device, dtype=dtype) for tensor in tensors]
 
 
 def as_weight(kernel: Tensor) -> Tensor:
@@ -95,27 +105,46 @@ def as_weight(kernel: Tensor) -> Tensor:
     return kernel if kernel.dim() == 4 else kernel[(None,) * (4 - kernel.dim())]
 
 
-def as_bias(bias: Tensor | None, weight: Tensor) -> Tensor | None:
-    """One bias for each kernel. A single number serves them all."""
+def as_bias(bias: Any, weight: Tensor) -> Tensor | None:
+    """One bias for each kernel, in the weight's dtype. A single number serves them all."""
     if bias is None:
         return None
+    bias = _as_tensor(bias).to(weight)
     return bias.expand(len(weight)) if bias.dim() == 0 else bias.flatten()
+
+
+def _are_alike(values: tuple[Any, ...]) -> bool:
+    """Whether all are already CPU tensors of one floating dtype, as in a training loop."""
+    first = values[0]
+    for value in values:
+        if not (isinstance(value, Tensor) and value.is_cpu and value.dtype == first.dtype):
+            return False
+    return first.is_floating_point()
 
 
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+    if isinstance(value, (list, tuple)) and not _is_plain(value):
         return torch.stack([_as_tensor(entry) for entry in value])
+    if _is_plain(value):
+        return torch.tensor(value, dtype=torch.float64)
     array = np.asarray(value)
-    if array.dtype.kind not in ("biufc" if isinstance(value, np.ndarray) else "biuf"):
-        raise TypeError(f"expected real numbers, but got a {type(value).__name__} of {array.dtype}")
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"expected numbers, but got {value!r:.60}")
     # PyTorch takes no array that is read-only, reversed or in the other byte order.
     if not array.flags.writeable or any(
         step < 0 or step % array.itemsize for step in array.strides
     ):
         array = array.copy()
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether this is a Python number, or nested lists of them."""
+    if isinstance(value, (list, tuple)):
+        return all(_is_plain(entry) for entry in value)
+    return isinstance(value, (int, float))
 
 
 def _planes(x: Tensor) -> Tensor:
