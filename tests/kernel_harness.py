@@ -197,3 +197,15 @@ def check_pool(pool, rng, dtype=torch.float32):
         launch(cpu.plan_pool_grad(pool, dy, dx, layout == "nhwc", keep), dy, dx, kept)
         exact = {"rtol": 0, "atol": 0} if keep else {}
         torch.testing.assert_close(dx, want_dx.to(dtype), **exact)
+
+
+def random_3x3(seed):
+    """A convolution that Winograd can do."""
+    rng = random.Random(seed)
+    counts = [1, 3, 8, 16, 17, 24, 40, 72, 136]
+    groups, c, k = rng.choice([1, 1, 1, 2]), rng.choice(counts), rng.choice(counts)
+    batch, longest = rng.choice([(1, 50), (1, 12), (2, 24), (5, 10)])
+    pads = [rng.choice([(0, 0), (1, 1), (1, 1), (2, 0), (3, 5)]) for _ in "hw"]
+    height, width = (Axis(rng.randint(3, longest), 3, 1, 1, *pad) for pad in pads)
+    mode = rng.choice(["zeros"] * 5 + ["reflect", "circular"])
+    return Convolution(batch, groups * c, groups * k, height, width, groups, mode)

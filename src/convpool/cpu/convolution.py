@@ -1,15 +1,57 @@
-"""Chooses between the direct algorithm and Winograd's."""
+"""Chooses an algorithm and a lane axis for each pass of a convolution, and says why."""
 
-from convpool.cpu import direct, weight_grad
+from typing import NamedTuple
+
+from convpool.cpu import cost, direct, weight_grad, winograd
 from convpool.cpu.problem import Problem
-from convpool.simd import View
+from convpool.simd import View, stages_only_if
 
 ALGORITHMS = ("auto", "direct", "winograd")
 
 
 def convolve(problem: Problem, bias: View | None, algorithm: str) -> str:
-    return direct.convolve(problem, bias)
+    """Record the steps that fill `problem.y`."""
+    choice = _choose(problem := problem.simplified(), algorithm, weight_grad=False)
+    if choice.winograd:
+        winograd.convolve(problem, bias)
+    else:
+        direct.convolve(problem, bias, choice.lanes)
+    return choice.description
 
 
 def convolve_weight_grad(problem: Problem, db: View | None, algorithm: str) -> str:
-    return weight_grad.weight_grad(problem, db)
+    """Record the steps that fill `problem.w` and `db`, where `problem.y` is the gradient."""
+    choice = _choose(problem := problem.simplified(), algorithm, weight_grad=True)
+    if choice.winograd:
+        doubtful = winograd.weight_grad(problem, db)
+        with stages_only_if(doubtful):
+            weight_grad.weight_grad(problem, db, choice.lanes)
+    else:
+        weight_grad.weight_grad(problem, db, choice.lanes)
+    return choice.description
+
+
+class Choice(NamedTuple):
+    winograd: bool
+    lanes: str  # for the direct kernels
+    description: str
+
+
+def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
+    cycles = cost.estimates(problem.x, problem.w, problem.y, problem.sweeps, weight_grad)
+    lanes = min(cycles, key=cycles.__getitem__)
+    if algorithm == "winograd" and not winograd.applies(problem):
+        size = f"{problem.w.shape['i']}×{problem.w.shape['j']}"
+        raise ValueError(
+            f"algorithm='winograd' needs a 3×3 kernel with stride 1 and dilation 1, and this {size} "
+            "convolution is not one; use algorithm='auto'"
+        )
+    if algorithm != "direct" and winograd.applies(problem):
+        gain = cycles[lanes] / winograd.cycles(problem, weight_grad)
+        # Winograd rounds a little more, so it has to be clearly faster.
+        if algorithm == "winograd" or gain > 1.2:
+            return Choice(
+                True, lanes, f"Winograd F(4×4, 3×3), an estimated {gain:.1f}× the direct speed"
+            )
+    name = "stencil" if cost.is_depthwise(problem.w) else "direct product"
+    return Choice(False, lanes, f"{name}, {cost.describe(cycles)}")

@@ -25,7 +25,10 @@ def copy(target: View, source: View) -> None:
     elif along_v == target.strides["u"] < 4:
         run(_interleave, target, source, channels=along_v, width=width_u)
     else:
-        run(_transpose, target, source, widths=(width_u, width_v), u_inside=along_u > along_v)
+        # Scratch is in cache. The caller's array may not be, so its rows are walked lengthwise.
+        both_long = min(along_u, along_v) >= 2 * lanes
+        u_inside = source.buffer.is_argument if both_long else along_u > along_v
+        run(_transpose, target, source, widths=(width_u, width_v), u_inside=u_inside)
 
 
 @kernel("auv", fixed="uv")

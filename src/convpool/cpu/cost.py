@@ -17,6 +17,7 @@ LANE_NAMES = {"k": "output channels", "g": "channels", "w": "image width", "n": 
 
 # Cycles for one vector.
 STORE, COPY, TRANSPOSE, LANE_SUM = 2.0, 1.5, 3.0, 10.0
+CALL = 60.0  # for starting on a plane
 UNALIGNED = 1.5  # loads that straddle cache lines take this much longer
 LATENCY = 8  # independent multiply-adds that it takes to keep both units busy
 
@@ -53,6 +54,10 @@ def _cycles(
         w.shape[tap] / sweeps[axis].period for axis, tap in ("hi", "wj")
     )
     cycles = vectors * taps * _cycles_per_fma(w, y, sweeps["w"], lanes, weight_grad)
+    if lanes in "wn" and not is_depthwise(w):
+        cycles *= 1 + min(w.shape["c"] / 256, 0.5)  # their tiles outgrow the first-level cache
+    if lanes == "w":
+        cycles += y.shape["n"] * y.shape["g"] * (w.shape["j"] * CALL if weight_grad else CALL)
     if weight_grad:
         cycles += w.size * (LANE_SUM if lanes in "wn" else TRANSPOSE / width) * recorder().workers
     else:
@@ -73,7 +78,7 @@ def _cycles_per_fma(w: View, y: View, columns: Sweep, lanes: str, weight_grad: b
     if lanes == "w":
         load = UNALIGNED * (1 if columns.stride == 1 else min(2 * columns.stride, full_width(y)))
     if is_depthwise(w):
-        reuse = w.shape["i" if lanes == "w" else "j"]
+        reuse = max(w.shape["i" if lanes == "w" else "j"] / columns.stride, 1)
         return max(1, load / reuse + 0.25) / 2
 
     machine, k = recorder().machine, y.shape["k"]

@@ -8,19 +8,16 @@ from convpool.cpu.copying import copy
 from convpool.cpu.elementwise import fill
 from convpool.cpu.problem import Problem
 from convpool.cpu.product import multiply, panel_width
-from convpool.cpu.staging import is_fit, staged_input, staged_output, staged_window
+from convpool.cpu.staging import is_fit, staged_input, staged_output
 from convpool.cpu.stencil import slide
 from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.cpu.weights import pack, panels_of, prepare
 from convpool.simd import Tile, View, recorder, tiles
 
 
-def convolve(problem: Problem, bias: View | None) -> str:
-    """Record the steps that fill `problem.y`, and say which kernel they use."""
-    problem = problem.simplified()
-    x, w, y = problem.x, problem.w, problem.y
-    cycles = cost.estimates(x, w, y, problem.sweeps)
-    lanes = min(cycles, key=cycles.__getitem__)
+def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
+    """Record the steps that fill `problem.y`."""
+    w, y = problem.w, problem.y
     whole = lanes in "kn"  # these are rounded up to whole vectors; the others overlap
     size = _tile_size(problem, lanes)
 
@@ -29,11 +26,10 @@ def convolve(problem: Problem, bias: View | None) -> str:
     weights = w if one_tile else prepare(w, lanes)
     for tile in tiles(problem.cuts(size, lanes, "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and size["g"] == y.shape["g"]):
-            source = staged_window(x, tile, problem.sweeps, lanes, whole)
+            source = problem.input_tile(tile, lanes, whole, summed="c")
         start = bias and staged_input(bias[tile], lanes, whole)
         with staged_output(y[tile], lanes, whole) as target:
             _convolve_tile(problem, target, source, _tile_of(weights, tile, lanes), start, lanes)
-    return f"{'stencil' if cost.is_depthwise(w) else 'direct product'}, {cost.describe(cycles)}"
 
 
 def _tile_of(weights: View, tile: Tile, lanes: str) -> View:
@@ -69,7 +65,7 @@ def _convolve_tile(
 def _tile_size(problem: Problem, lanes: str) -> Sizes:
     """The largest tile whose scratch stays in the second-level cache, and that feeds all workers."""
     extent, w = problem.extent, problem.w
-    budget = recorder().machine.l2_bytes // (4 if cost.is_depthwise(w) else 2)
+    budget = problem.budget
     staged = not is_fit(problem.y, lanes, lanes in "kn")
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)

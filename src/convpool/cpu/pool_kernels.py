@@ -92,7 +92,7 @@ def choose(
     row_ends, rows, column_ends, columns = tables
     with _each_target(out, block) as (a, h, w, vectors):
         best = {v: Variable(worst) for v in vectors}
-        first_code = Variable(0)
+        first_code = Variable(-1)  # for a window without a real cell
         if choices:
             with when((row_ends[h, 0] < row_ends[h, 1]) & (column_ends[w, 0] < column_ends[w, 1])):
                 first_code.value = rows[row_ends[h, 0], 1] + columns[column_ends[w, 0], 1]

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from convpool.cpu.axes import full_width
 from convpool.cpu.cost import is_depthwise
-from convpool.cpu.staging import is_fit
+from convpool.cpu.staging import is_fit, staged_window
 from convpool.cpu.sweeps import Sweep
 from convpool.cpu.tiling import Shrink, Sizes, cut, cut_around
-from convpool.simd import Run, View, runs
+from convpool.simd import Run, Tile, View, recorder, runs
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ class Problem:
     def extent(self) -> Sizes:
         return {**{axis: self.y.shape[axis] for axis in "nghwk"}, "c": self.x.shape["c"]}
 
+    @property
+    def budget(self) -> int:
+        """The bytes that a tile may take: part of the second-level cache."""
+        return recorder().machine.l2_bytes // (4 if is_depthwise(self.w) else 2)
+
     def input_bytes(self, tile: Sizes) -> int:
         cells = math.prod(sweep.cells_read(tile[axis]) for axis, sweep in self.sweeps.items())
         return tile["n"] * tile["g"] * tile["c"] * cells * self.x.dtype.itemsize
@@ -64,7 +69,8 @@ class Problem:
         least_rows = max(4, len(rows.reach) // rows.stride) * rows.period
         bands = Shrink("h", least_rows, rows.period)
         vectors = (width if lanes == "w" else 1) * columns.period
-        if self.x.shape["g"] > 1 and self.x.strides["g"] < self.x.strides["w"]:
+        interleaved = self.x.shape["g"] > 1 and self.x.strides["g"] < self.x.strides["w"]
+        if interleaved and not self.is_large_stencil(lanes):
             steps = [images, bands, groups._replace(least=32 // min(self.x.shape["c"], 32))]
         else:
             steps = [images, groups, bands]
@@ -88,6 +94,17 @@ class Problem:
                 found[axis] = cut(sweep.outputs, tile[axis], sweep.interior)
         return found
 
+    def input_tile(self, tile: Tile, lanes: str, whole: bool, summed: str) -> View:
+        """The padded input that a tile of outputs reads."""
+        if lanes != "k":
+            # A window over many rows or planes is better off in scratch, where they lie close.
+            compact = self.w.shape["c"] * self.w.shape["i"] <= 8
+            return staged_window(self.x, tile, self.sweeps, lanes, whole, in_place=compact)
+        # The kernel broadcasts these numbers one by one, so any layout would do. But it is kinder
+        # to the cache if those that it sums in turn are neighbours.
+        worth_moving = self.x.shape["c"] >= 16 and self.x.shape[summed] > 1
+        return staged_window(self.x, tile, self.sweeps, summed if worth_moving else lanes)
+
     def reads_in_place(self, lanes: str) -> bool:
         """Whether to pad only a thin rim. It pays where a copy costs as much as the arithmetic."""
         if not (is_depthwise(self.w) and is_fit(self.x, lanes)):
@@ -96,4 +113,8 @@ class Problem:
         for axis, sweep in self.sweeps.items():
             rims = 4 * full_width(self.y) if axis == lanes else 0
             inside *= max(len(sweep.interior) - rims, 0) / sweep.outputs
-        return inside >= 0.8 and self.w.shape["i"] * self.w.shape["j"] <= 25
+        return inside >= 0.8 and self.w.shape["i"] <= 8 and not self.is_large_stencil(lanes)
+
+    def is_large_stencil(self, lanes: str) -> bool:
+        """Whether each input is read so often that a tile had better hold few channels."""
+        return lanes == "g" and self.w.shape["i"] * self.w.shape["j"] >= 25

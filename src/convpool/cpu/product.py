@@ -10,6 +10,7 @@ plus the tap's, and two small tables hold those offsets.
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from convpool.simd import (
     Lanes,
     Machine,
     Run,
+    Tile,
     Variable,
     View,
     constant,
@@ -102,24 +104,31 @@ def panel_width(k: int, lanes: int) -> int:
 
 
 def multiply(
-    out: View, a: View, b: View, lanes: str, start: View | None = None, add: bool = False
+    out: View,
+    a: View,
+    b: View,
+    lanes: str,
+    start: View | None = None,
+    add: bool = False,
+    chain: int = 1024,
 ) -> None:
     """out = start + Σ a × b, or out += Σ a × b, summed over the axes that `out` lacks.
 
     `b` and `out` have the axis k, and `a` does not. A `b` that is packed into panels has k within
     a panel and an axis p across them. `lanes` names the axis to vectorise: k, an axis of places,
     or one of the summed axes, in which case `out` keeps the lanes' sums apart along its axis l.
+    Rounding errors grow with the length of a running sum, so a new one starts every `chain` taps.
     """
     width = full_width(out)
     if lanes == "k":
         columns = b.shape["k"] if "p" in b.shape else panel_width(out.shape["k"], width)
-        return _multiply_panels(out, a, b, start, add, lanes, columns)
+        return _multiply_panels(out, a, b, start, add, lanes, columns, chain)
     if lanes in out.shape:
         columns = block_columns(recorder().machine, out.shape["k"], b_is_vector=False)
-        return _multiply_panels(out, a, b, start, add, lanes, columns)
+        return _multiply_panels(out, a, b, start, add, lanes, columns, chain)
     columns = even_share(out.shape["k"], 4)
     for out_part, a_part, b_part in whole_vectors(out, a, b, lanes):
-        _multiply_panels(out_part, a_part, b_part, start, add, "l", columns)
+        _multiply_panels(out_part, a_part, b_part, start, add, "l", columns, chain)
 
 
 def whole_vectors(out: View, a: View, b: View, axis: str) -> list[tuple[View, View, View]]:
@@ -132,25 +141,29 @@ def whole_vectors(out: View, a: View, b: View, axis: str) -> list[tuple[View, Vi
 
 
 def _multiply_panels(
-    out: View, a: View, b: View, start: View | None, add: bool, lanes: str, columns: int
+    out: View, a: View, b: View, start: View | None, add: bool, lanes: str, columns: int, chain: int
 ) -> None:
     """Cut the taps into chunks and k into panels, so that one piece of `b` stays in cache."""
     tap_axes = [axis for axis in (b if lanes == "k" else a).order if axis not in out.shape]
     taps = {axis: a.shape[axis] for axis in tap_axes if axis in a.shape and axis in b.shape}
     tap_bytes = columns * b.dtype.itemsize * b.shape.get("l", 1)
     overlapping = lanes in a.shape and lanes != "l"  # those lanes cannot be added to
-    most = (
-        math.prod(taps.values()) if overlapping else recorder().machine.l1_bytes // 2 // tap_bytes
-    )
+    fitting = 2 * recorder().machine.l1_bytes // tap_bytes
+    most = math.prod(taps.values()) if overlapping else min(fitting, chain)
 
     for chunk in tiles(_chunks(taps, most, first_apart=not add)):
         adding = add or any(extremes(span.start)[1] for span in chunk.values())
-        for panel in tiles({"k": runs(out.shape["k"], columns)}):
-            first, size = panel["k"]
-            b_panel = b.at(p=first // columns).part("k", 0, size) if "p" in b.shape else b[panel]
+        for panel, b_panel in each_panel(b, out.shape["k"], columns):
             start_panel = None if adding or start is None else start[panel]
             operands = out[panel], start_panel, a[chunk], b_panel[chunk]
             _multiply_panel(*operands, "".join(taps), lanes, adding)
+
+
+def each_panel(b: View, k: int, columns: int) -> Iterator[tuple[Tile, View]]:
+    """Loop over spans of k, and the part of `b` for each, whether or not it is packed."""
+    for panel in tiles({"k": runs(k, columns)}):
+        first, size = panel["k"]
+        yield panel, b.at(p=first // columns).part("k", 0, size) if "p" in b.shape else b[panel]
 
 
 def _chunks(taps: dict[str, int], most: int, first_apart: bool) -> dict[str, list[Run]]:
@@ -204,6 +217,7 @@ def _offsets(axes: tuple[tuple[int, int, int, int], ...], multiple: int) -> np.n
     for size, step, *strides in axes:
         if size > 1:
             positions = np.minimum(np.arange(0, size, step), size - step)
+            positions = positions[:: -1 if strides[1] < 0 else 1]  # walk forwards through memory
             offsets = (offsets[:, None] + positions[:, None] * strides).reshape(-1, 2)
     if missing := -len(offsets) % multiple:
         offsets = np.concatenate([offsets, offsets[[-1] * missing]])

@@ -58,13 +58,18 @@ def staged_output(view: View, lanes: str, whole: bool = False) -> Iterator[View]
 
 
 def staged_window(
-    x: View, tile: Tile, sweeps: Mapping[str, Sweep], lanes: str, whole: bool = False
+    x: View,
+    tile: Tile,
+    sweeps: Mapping[str, Sweep],
+    lanes: str,
+    whole: bool = False,
+    in_place: bool = True,
 ) -> View:
     """The part of `x` that a tile of outputs reads, with its padding."""
     spans = {axis: sweep.source(tile[axis]) for axis, sweep in sweeps.items()}
     image = x[{axis: span for axis, span in tile.items() if axis not in spans}]
     if all(is_inside(span, x.shape[axis]) for axis, span in spans.items()):
-        return staged_input(image[spans], lanes, whole)
+        return (staged_input if in_place else staged_copy)(image[spans], lanes, whole)
 
     window = image[spans]  # reaches past the image: good for its shape only
     padded = scratch_like(window, lanes, whole)

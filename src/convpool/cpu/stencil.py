@@ -10,6 +10,8 @@ weights as outputs and the upstream gradient as the kernel.
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from convpool.cpu.axes import even_share, fitting_width, full_width
@@ -18,6 +20,7 @@ from convpool.simd import (
     Array,
     Lanes,
     Number,
+    Value,
     Variable,
     View,
     constant,
@@ -38,6 +41,7 @@ class Block(NamedTuple):
     t: int
     vectors: int
     width: int
+    t_outside: bool = False  # the order of the loops over blocks
 
 
 class Taps(NamedTuple):
@@ -47,6 +51,7 @@ class Taps(NamedTuple):
     dilation: int
     chunk: int
     ragged: bool  # whether some are left after the last whole chunk
+    unrolled: int  # if not 0, the window is one chunk long and this wide, and needs no loop
 
 
 Sums = dict[tuple[int, int, int], Variable]
@@ -58,64 +63,82 @@ def _stencil(
 ) -> None:
     zero = constant(0, out.dtype, block.width)
     cells = list(itertools.product(range(block.u), range(block.t), range(block.vectors)))
-    in_chunks = w.shape[1] // taps.chunk * taps.chunk
-    with (
-        cover(out.shape[0], block.u) as u0,
-        cover(out.shape[1], block.t) as t0,
-        cover(out.shape[2], block.vectors * block.width) as v0,
-    ):
-        lanes = [Lanes(v * block.width, block.width) for v in range(block.vectors)]
+    lanes = [Lanes(v * block.width, block.width) for v in range(block.vectors)]
+    with _each_block(out, block) as (u0, t0, v0):
         starts = [start.from_(u0, 0, v0)[0, 0, v] if start else zero for v in lanes]
         sums = {(u, t, v): Variable(starts[v]) for u, t, v in cells}
-
-        inputs, weights = x.from_(u0, t0 * taps.stride, 0, v0), w.from_(u0, 0, 0, v0)
-        with loop(in_chunks, step=taps.chunk) as k:
-            _add_chunk(sums, inputs, weights, k, block, taps)
-        if taps.ragged:
-            with loop(w.shape[1], start=in_chunks) as k:
-                _add_chunk(sums, inputs, weights, k, block, taps._replace(chunk=1))
+        _add_window(sums, x.from_(u0, t0 * taps.stride, 0, v0), w.from_(u0, 0, 0, v0), block, taps)
 
         outputs = out.from_(u0, t0, v0)
         for (u, t, v), result in sums.items():
-            outputs[u, t, lanes[v]] = (
-                result.value + outputs[u, t, lanes[v]] if add else result.value
-            )
+            if add:
+                result.value += outputs[u, t, lanes[v]]
+            outputs[u, t, lanes[v]] = result.value
 
 
-def _add_chunk(sums: Sums, x: Array, w: Array, first: Number, block: Block, taps: Taps) -> None:
-    """Add a chunk of taps along t, for every tap c across it."""
-    users: dict[int, list[tuple[int, int]]] = {}  # the windows and taps that read each position
+@contextmanager
+def _each_block(out: Array, block: Block) -> Iterator[tuple[Value, Value, Value]]:
+    outer, inner = (1, 0) if block.t_outside else (0, 1)
+    with (
+        cover(out.shape[outer], block[outer]) as first,
+        cover(out.shape[inner], block[inner]) as second,
+        cover(out.shape[2], block.vectors * block.width) as v,
+    ):
+        yield (second, first, v) if block.t_outside else (first, second, v)
+
+
+def _add_window(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None:
+    def add_chunk(k: Number, c: Number, taps: Taps) -> None:
+        _add_chunk(sums, x.from_(0, k * taps.dilation, c), w.from_(0, k, c), block, taps)
+
+    if taps.unrolled:
+        for across in range(taps.unrolled):
+            add_chunk(0, across, taps)
+        return
+    in_chunks = w.shape[1] // taps.chunk * taps.chunk
+    with loop(in_chunks, step=taps.chunk) as k, loop(w.shape[2]) as c:
+        add_chunk(k, c, taps)
+    if taps.ragged:
+        with loop(w.shape[1], start=in_chunks) as k, loop(w.shape[2]) as c:
+            add_chunk(k, c, taps._replace(chunk=1))
+
+
+def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None:
+    """Add a chunk of taps along t. Each input is loaded once, for all the windows that hold it."""
+    users: dict[int, list[tuple[int, int]]] = {}
     for t, k in itertools.product(range(block.t), range(taps.chunk)):
         users.setdefault(t * taps.stride + k * taps.dilation, []).append((t, k))
 
-    with loop(w.shape[2]) as c:
-        inputs, weights = x.from_(0, first * taps.dilation, c), w.from_(0, first, c)
-        for v in range(block.vectors):
-            lanes = Lanes(v * block.width, block.width)
-            chunk = [weights[0, k, 0, lanes] for k in range(taps.chunk)]
-            for u, position in itertools.product(range(block.u), sorted(users)):
-                value = inputs[u, position, 0, lanes]
-                for t, k in users[position]:
-                    sums[u, t, v].add_product(value, chunk[k])
+    broadcast = isinstance(w.strides[3], int) and w.strides[3] == 0
+    weights: list[Value] = []
+    for v in range(block.vectors):
+        lanes = Lanes(v * block.width, block.width)
+        if not (weights and broadcast):
+            weights = [w[0, k, 0, lanes] for k in range(taps.chunk)]
+        for u, position in itertools.product(range(block.u), sorted(users)):
+            value = x[u, position, 0, lanes]
+            for t, k in users[position]:
+                sums[u, t, v].add_product(value, weights[k])
 
 
 def slide(out: View, windows: View, w: View, lanes: str, start: View | None = None) -> None:
     """out = start + Σ over i and j of windows × w, with the axis g or w in the lanes."""
-    # Neighbours in a row already share a vector when w is in the lanes, so then we slide down.
-    down = lanes == "w" or out.shape["w"] < min(out.shape["h"], 4)
+    # Sliding down the image lets the loops run along its rows, which the prefetcher follows.
+    streams = lanes == "w" or (windows.buffer.is_argument and out.shape["h"] > 1)
+    down = streams or out.shape["w"] < min(out.shape["h"], 4)
     axes = ("hij" if down else "wji") + lanes + ("g" if lanes == "w" else "w" if down else "h")
     out, windows, w = (_cast(view, axes) for view in (out, windows, w))
 
-    registers = recorder().machine.registers
+    few_registers = recorder().machine.registers < 32
     width = fitting_width(out.shape["v"], full_width(out))
-    chunk = even_share(w.shape["k"], 7 if registers < 32 else 11)
-    most_sums = min(registers - chunk - 1, 16)
-    if lanes == "w" and chunk <= 3:  # little to reuse: rather read few rows, in whole cache lines
-        vectors = min(out.shape["v"] // width, 3 if registers < 32 else 4)
-    else:
-        vectors = 1
-    t = even_share(out.shape["t"], min(most_sums // vectors, 8 if registers < 32 else 14))
-    block = Block(1, t, vectors, width)
+    chunk = even_share(w.shape["k"], 7 if few_registers else 11)
+    most_sums = min(15 - chunk, 12) if few_registers else 16
+    # With little to reuse, it is better to read few rows, in whole cache lines.
+    vectors = (
+        min(out.shape["v"] // width, 3 if lanes == "w" else 2) if streams and chunk <= 3 else 1
+    )
+    t = even_share(out.shape["t"], min(most_sums // vectors, 8 if few_registers else 14))
+    block = Block(1, t, vectors, width, t_outside=down and lanes == "g")
     _launch(out, start and _cast(start, axes), windows, w, block, chunk, add=False)
 
 
@@ -146,5 +169,7 @@ def _launch(
     positions = (out.shape["t"] - 1) * stride + (w.shape["k"] - 1) * dilation + 1
     x = windows.at(t=0, k=0)
     x.shape["p"], x.strides["p"] = positions, pitch
-    taps = Taps(stride, dilation, chunk, ragged=add or w.shape["k"] % chunk > 0)
+    ragged = add or w.shape["k"] % chunk > 0
+    small = not add and w.shape["k"] == chunk and chunk * w.shape["c"] <= 9
+    taps = Taps(stride, dilation, chunk, ragged, unrolled=w.shape["c"] if small else 0)
     run(_stencil, out, start, x, w, block=block, taps=taps, add=add)

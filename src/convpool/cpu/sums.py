@@ -1,11 +1,13 @@
 """`total`: sums over some axes of a tile."""
 
+import functools
+import operator
+
 from convpool.cpu.axes import cast_roles, fitting_width, full_width, simplify
 from convpool.cpu.copying import copy
 from convpool.simd import (
     Array,
     Lanes,
-    Value,
     Variable,
     View,
     constant,
@@ -13,8 +15,8 @@ from convpool.simd import (
     kernel,
     loop,
     recorder,
+    reduce_lanes,
     run,
-    shuffle,
 )
 
 CHAINS = 4  # independent sums, so that one addition need not wait for the last
@@ -76,13 +78,6 @@ def _sum_along_lanes(out: Array, x: Array, *, width: int, add: bool) -> None:
                 sums[0].value += x[a, r, Lanes(s, width)]
             with loop(length, start=whole_vectors) as s:
                 rest.value += x[a, r, s]
-        result = (
-            _sum_lanes(sum((partial.value for partial in sums[1:]), sums[0].value)) + rest.value
-        )
+        vector = functools.reduce(operator.add, [partial.value for partial in sums])
+        result = reduce_lanes(operator.add, vector) + rest.value
         out[a] = result + out[a] if add else result
-
-
-def _sum_lanes(vector: Value) -> Value:
-    while (half := vector.type.lanes // 2) > 0:
-        vector = shuffle([vector], range(half)) + shuffle([vector], range(half, 2 * half))
-    return vector.lane(0)

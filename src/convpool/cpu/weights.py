@@ -5,6 +5,7 @@ from convpool.cpu.copying import copy
 from convpool.cpu.elementwise import fill
 from convpool.cpu.product import panel_width
 from convpool.cpu.staging import is_fit, scratch_like
+from convpool.cpu.tiling import Sizes
 from convpool.simd import Tile, View, recorder, runs, tiles
 
 
@@ -22,15 +23,20 @@ def prepare(w: View, lanes: str) -> View:
     return prepared
 
 
+def allocate_panels(like: View, inner: Sizes, shared: bool = False) -> View:
+    """Room for the output channels in panels (p), each of which a kernel reads straight through."""
+    width = panel_width(like.shape["k"], full_width(like))
+    shape = {"g": like.shape["g"], "p": ceil_div(like.shape["k"], width), **inner, "k": width}
+    return recorder().allocate(like.dtype, shape, shared)
+
+
 def pack(w: View, shared: bool = False) -> View:
-    """Cut the output channels into panels (p), each of which a kernel reads straight through."""
-    width = panel_width(w.shape["k"], full_width(w))
-    taps = {axis: w.shape[axis] for axis in w.order if axis not in "gk"}
-    shape = {"g": w.shape["g"], "p": ceil_div(w.shape["k"], width), **taps, "k": width}
-    packed = recorder().allocate(w.dtype, shape, shared)
+    """A copy of `w` in panels."""
+    packed = allocate_panels(w, {a: w.shape[a] for a in w.order if a not in "gk"}, shared)
+    width = packed.shape["k"]
     for tile in tiles({"g": runs(w.shape["g"], 1), "k": runs(w.shape["k"], width)}, shared):
         panel = panels_of(packed, tile).at(p=0)
-        if tile["k"].size % full_width(w):
+        if tile["k"].size < width:
             fill(panel)  # the spare lanes must not hold subnormal numbers, which are slow
         copy(panel.crop(w[tile].shape), w[tile])
     return packed

@@ -8,7 +8,7 @@ arrays; it is recorded once and replayed natively on all threads (views, loops, 
 from convpool.simd.arrays import Array, Lanes
 from convpool.simd.control import Variable, cover, loop, when
 from convpool.simd.kernels import common_shape, kernel
-from convpool.simd.loops import Run, only_if, repeat, run, runs, tiles
+from convpool.simd.loops import Run, only_if, repeat, run, runs, stages_only_if, tiles
 from convpool.simd.machine import Machine, host
 from convpool.simd.recorder import Recorder, dense, recorder, round_up
 from convpool.simd.runtime import Program
@@ -22,6 +22,7 @@ from convpool.simd.values import (
     join,
     maximum,
     minimum,
+    reduce_lanes,
     select,
     shuffle,
 )
@@ -58,12 +59,14 @@ __all__ = [
     "minimum",
     "only_if",
     "recorder",
+    "reduce_lanes",
     "repeat",
     "round_up",
     "run",
     "runs",
     "select",
     "shuffle",
+    "stages_only_if",
     "tiles",
     "when",
 ]

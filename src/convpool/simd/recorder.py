@@ -48,6 +48,7 @@ class Recorder:
         self.counters = View(Buffer(PRIVATE, 0, MOST_COUNTERS, INT), 0, {"i": 1}, {"i": 1})
         self.counters_used = 1
         self.tasks = 0  # how many have been dealt to the workers in this stage
+        self.skip_stages: Step | None = None  # stages end at once if this returns true
         self._arguments = 0
         self._stages: list[tuple[int, Block]] = []
         self._block = Block()
@@ -87,7 +88,7 @@ class Recorder:
         strides, length = {}, 1
         for axis, size in reversed(shape.items()):
             # Rows that lie a large power of two apart would all compete for one cache set.
-            if size > 1 and length * dtype.itemsize % 1024 == 0:
+            if size > 1 and length * dtype.itemsize % 512 == 0 and length >= 256:
                 length += CACHE_LINE // dtype.itemsize
             strides[axis], length = length, length * size
         buffer = Buffer(region, self._used[region], length, dtype)
@@ -125,6 +126,7 @@ class Recorder:
     def barrier(self) -> None:
         """End a stage: what follows starts when every worker has finished what came before."""
         if self._block.body:
+            self._block.skip = self.skip_stages
             self._stages.append((min(self.workers, max(self.tasks, 1)), self._block))
         self._block, self.tasks = Block(), 0
         self._steps = self._block.body

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -256,3 +256,10 @@ def shuffle(vectors: Sequence[Value], lanes: Iterable[int]) -> Value:
 def join(vectors: Sequence[Value]) -> Value:
     """Vectors laid end to end, as one."""
     return shuffle(vectors, range(len(vectors) * vectors[0].type.lanes))
+
+
+def reduce_lanes(function: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Fold a vector, a power of two long, in half until a scalar is left."""
+    while half := vector.type.lanes // 2:
+        vector = function(shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
+    return vector.lane(0)

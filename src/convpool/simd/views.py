@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convpool.simd.runtime import FIRST_ARGUMENT
+
 
 class Counter(NamedTuple):
     """A loop's counter. It runs through `range(count)` when the program does."""
@@ -73,6 +75,10 @@ class Buffer:
     offset: int
     length: int
     dtype: np.dtype
+
+    @property
+    def is_argument(self) -> bool:
+        return self.region >= FIRST_ARGUMENT
 
 
 @dataclass(slots=True)

@@ -1,0 +1,112 @@
+"""Winograd's forward pass, and through a turned kernel the input gradient.
+
+Transforms and products alternate on a few dozen patches at a time, which stay in cache.
+"""
+
+from typing import NamedTuple
+
+from convpool.cpu.axes import full_width
+from convpool.cpu.copying import copy
+from convpool.cpu.problem import Problem
+from convpool.cpu.product import multiply, panel_width
+from convpool.cpu.staging import is_fit, scratch_like, staged_input
+from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
+from convpool.cpu.weights import allocate_panels, pack, panels_of
+from convpool.cpu.winograd import transforms
+from convpool.cpu.winograd.guard import doubtful_patches
+from convpool.cpu.winograd.patches import (
+    CHAIN,
+    POINTS,
+    count_patches,
+    patch_shape,
+    patches_of,
+    pixel_tile,
+    transformed_input,
+    whole_patches,
+)
+from convpool.simd import Tile, View, only_if, recorder, round_up, runs, tiles
+
+E = __import__("os").environ.get
+
+
+class Weights(NamedTuple):
+    plain: View  # for the patches that are computed directly
+    points: View
+
+
+def convolve(problem: Problem, bias: View | None) -> None:
+    w, y = problem.w, problem.y
+    size = _tile_size(problem)
+    # If one tile holds all the pixels, each weight is used once, and best transformed on the spot.
+    one_tile = all(size[axis] == y.shape[axis] for axis in "nhw")
+    shared = None if one_tile else _transform_weights(problem, w, shared=True)
+
+    for tile in tiles(problem.cuts(size, "k", "nghwk"), parallel=True):
+        with recorder().once(only_if=one_tile and y.shape["g"] == 1):
+            source, points = transformed_input(problem, tile)
+            flags = doubtful_patches(source, tile["h"].size, tile["w"].size)
+        if shared:
+            weights = Weights(*(panels_of(view, tile) for view in shared))
+        else:
+            weights = _transform_weights(problem, w[{axis: tile[axis] for axis in "gk"}])
+        start = bias and staged_input(bias[tile], "k", whole=True)
+
+        target = y[whole_patches(tile)]
+        staged = target.shape != y[tile].shape or not is_fit(target, "k", whole=True)
+        if staged:
+            target = scratch_like(target, "k", whole=True)
+        products = _multiply(points, weights.points, tile)
+        transforms.transform(transforms.outputs, patches_of(target), products, "hwk", start)
+        _redo_directly(target, source, weights.plain, start, flags)
+        if staged:
+            copy(y[tile], target.crop(y[tile].shape))
+
+
+def _transform_weights(problem: Problem, w: View, shared: bool = False) -> Weights:
+    plain = pack(w, shared)
+    for axis, tap_axis in ("hi", "wj"):
+        taps = problem.sweeps[axis].phases[0].taps
+        plain = plain.part(tap_axis, taps.start, 3, taps.step)
+    points = allocate_panels(w, {**POINTS, "c": w.shape["c"]}, shared)
+    if shared:
+        recorder().barrier()
+    for panel in tiles({axis: runs(plain.shape[axis], 1) for axis in "gp"}, parallel=shared):
+        transforms.transform(transforms.taps, points[panel], plain[panel], "pck")
+    if shared:
+        recorder().barrier()
+    return Weights(plain, points)
+
+
+def _multiply(points: View, weights: View, tile: Tile) -> View:
+    """At each of the 36 points, sum over the input channels."""
+    k = round_up(tile["k"].size, full_width(points))
+    products = recorder().allocate(points.dtype, {"g": 1, **POINTS, **patch_shape(tile), "k": k})
+    for point in tiles({axis: runs(6, 1) for axis in POINTS}):
+        place = {axis: span.start for axis, span in point.items()}
+        multiply(products.at(**place), points.at(**place), weights.at(**place), "k", chain=CHAIN)
+    return products
+
+
+def _redo_directly(target: View, source: View, w: View, start: View | None, flags: View) -> None:
+    windows = source.windows("h", "i", 3, 1).windows("w", "j", 3, 1)
+    for patch in tiles(
+        {"n": runs(target.shape["n"], 1), **{a: runs(target.shape[a], 4) for a in "hw"}}
+    ):
+        place = {axis: span.start // span.size for axis, span in patch.items()}
+        with only_if(flags.at(**place)):
+            multiply(target[patch], windows[patch], w, "k", start)
+
+
+def _tile_size(problem: Problem) -> Sizes:
+    extent, w = problem.extent, problem.w
+    panel = panel_width(extent["k"], full_width(w))
+    if (
+        count_patches(extent) <= extent["k"] // int(E("BK", 2))
+        and extent["k"] >= panel * recorder().workers
+    ):
+        return {**extent, "g": 1, "k": panel}
+    # Fewer patches would not repay fetching the weights, which are four times their usual size.
+    patch_bytes = 36 * (extent["c"] + extent["k"]) * w.dtype.itemsize
+    patches = int(E("PA", max(recorder().machine.l2_bytes // patch_bytes, 32)))
+    tile = pixel_tile(problem, extent, patches, balanced=True)
+    return shrink(tile, [Shrink("k", multiple=panel)], lambda tile: is_balanced(extent, tile))

@@ -1,0 +1,84 @@
+"""Winograd's weight gradient: the forward pass's transforms, transposed.
+
+The gradient of the 36 transformed weights is summed over all patches, and transformed back once.
+"""
+
+from dataclasses import dataclass
+
+from convpool.cpu.copying import copy
+from convpool.cpu.elementwise import fill
+from convpool.cpu.problem import Problem
+from convpool.cpu.product import each_panel, multiply
+from convpool.cpu.staging import clear_once, is_fit, scratch_like
+from convpool.cpu.sums import total
+from convpool.cpu.tiling import Sizes
+from convpool.cpu.weight_sums import WeightSums
+from convpool.cpu.weights import allocate_panels
+from convpool.cpu.winograd import transforms
+from convpool.cpu.winograd.guard import flag_doubtful_taps
+from convpool.cpu.winograd.patches import (
+    CHAIN,
+    POINTS,
+    patch_shape,
+    patches_of,
+    pixel_tile,
+    transformed_input,
+    whole_patches,
+)
+from convpool.simd import INT, Tile, View, recorder, repeat, runs, tiles
+
+E = __import__("os").environ.get
+
+
+def weight_grad(problem: Problem, db: View | None) -> View:
+    """Returns a flag, which is raised if the result must be computed again, directly."""
+    program = recorder()
+    doubtful = program.allocate(INT, {}, shared=True)
+    with repeat([1], parallel=True):
+        fill(doubtful)
+    program.barrier()
+    _WinogradSums(problem, db, "k", POINTS, int(E("SB", 3000)) << 10, doubtful).record()
+    return doubtful
+
+
+@dataclass
+class _WinogradSums(WeightSums):
+    doubtful: View
+
+    def order_of_sums(self) -> str:
+        return "qgijck"
+
+    def pixel_tile(self, block: Sizes, balanced: bool) -> Sizes:
+        return pixel_tile(self.problem, block, int(E("PA", 64)), balanced)
+
+    def accumulate(self, sums: View, bias_sums: View | None, tile: Tile) -> None:
+        _, points = transformed_input(self.problem, tile)
+        dy = self._gradient_tile(tile)
+        if bias_sums:
+            total(bias_sums, dy, add=True)
+        gradients = allocate_panels(dy, {**POINTS, **patch_shape(tile)})
+        for panel, target in each_panel(gradients, dy.shape["k"], gradients.shape["k"]):
+            transforms.transform(transforms.output_gradients, target, patches_of(dy[panel]), "hwk")
+        for point in tiles({axis: runs(6, 1) for axis in POINTS}):
+            place = {axis: span.start for axis, span in point.items()}
+            operands = (view.at(**place) for view in (sums, points, gradients))
+            multiply(*operands, "k", add=True, chain=CHAIN)
+
+    def _gradient_tile(self, tile: Tile) -> View:
+        """dy in whole patches and whole vectors, filled up with zeros."""
+        dy, whole = self.problem.y[tile], self.problem.y[whole_patches(tile)]
+        if dy.shape == whole.shape and is_fit(dy, "k", whole=True):
+            return dy
+        padded = scratch_like(whole, "k", whole=True)
+        if padded.size > dy.size:
+            clear_once(padded)
+        copy(padded.crop(dy.shape), dy)
+        return padded
+
+    def finish(self, dw: View, sums: View) -> None:
+        if sums.shape.get("q", 1) > 1:
+            total(sums.at(q=0), sums.part("q", 1, sums.shape["q"] - 1), add=True)
+        result = scratch_like(dw, "k")
+        transforms.transform(transforms.tap_gradients, result, sums.at(q=0), "gck")
+        flag_doubtful_taps(self.doubtful, result)
+        copy(dw, result)
