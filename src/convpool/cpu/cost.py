@@ -5,7 +5,6 @@ when its axis is not the contiguous one, and small blocks wait for loads instead
 """
 
 import math
-import os
 from collections.abc import Mapping
 
 from convpool.cpu.axes import ceil_div, even_share, fitting_width, full_width
@@ -31,8 +30,6 @@ def estimates(
 ) -> dict[str, float]:
     """The cycles that each choice of lanes would take."""
     choices = "gw" if is_depthwise(w) else "kwn"
-    if os.environ.get("LANES", "?") in choices:
-        choices = os.environ["LANES"]
     return {lanes: _cycles(x, w, y, sweeps, lanes, weight_grad) for lanes in choices}
 
 

@@ -45,6 +45,10 @@ def repeat(counts: Sequence[int], parallel: bool = False) -> Iterator[list[Posit
     program = recorder()
     moving = [count for count in counts if count > 1]
     turns = math.prod(moving)
+    if turns == 1 and not parallel:
+        with program.block(skip=None):
+            yield [0] * len(counts)
+        return
     shares = _deal(turns) if parallel else [range(turns)]
     firsts = np.array([[len(share), *_unravel(share.start, moving)] for share in shares])
     first = program.table("wi", firsts).at(w=program.worker if parallel else 0)

@@ -108,7 +108,7 @@ class Recorder:
         self._steps.append(step)
 
     @contextmanager
-    def block(self, skip: Step, repeat: Step | None = None) -> Iterator[None]:
+    def block(self, skip: Step | None, repeat: Step | None = None) -> Iterator[None]:
         outer = self._block, self._steps, self._used[PRIVATE], self.counters_used
         block = Block(skip, repeat=repeat)
         self._steps.append(block)

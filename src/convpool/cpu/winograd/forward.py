@@ -26,8 +26,6 @@ from convpool.cpu.winograd.patches import (
 )
 from convpool.simd import Tile, View, only_if, recorder, round_up, runs, tiles
 
-E = __import__("os").environ.get
-
 
 class Weights(NamedTuple):
     plain: View  # for the patches that are computed directly
@@ -100,13 +98,7 @@ def _redo_directly(target: View, source: View, w: View, start: View | None, flag
 def _tile_size(problem: Problem) -> Sizes:
     extent, w = problem.extent, problem.w
     panel = panel_width(extent["k"], full_width(w))
-    if (
-        count_patches(extent) <= extent["k"] // int(E("BK", 2))
-        and extent["k"] >= panel * recorder().workers
-    ):
+    if count_patches(extent) <= extent["k"] // 2 and extent["k"] >= panel * recorder().workers:
         return {**extent, "g": 1, "k": panel}
-    # Fewer patches would not repay fetching the weights, which are four times their usual size.
-    patch_bytes = 36 * (extent["c"] + extent["k"]) * w.dtype.itemsize
-    patches = int(E("PA", max(recorder().machine.l2_bytes // patch_bytes, 32)))
-    tile = pixel_tile(problem, extent, patches, balanced=True)
+    tile = pixel_tile(problem, extent, balanced=True)
     return shrink(tile, [Shrink("k", multiple=panel)], lambda tile: is_balanced(extent, tile))

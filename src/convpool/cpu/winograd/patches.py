@@ -9,10 +9,11 @@ from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.cpu.winograd import transforms
 from convpool.simd import Span, Tile, View, recorder, round_up
 
-E = __import__("os").environ.get
 POINTS = {"i": 6, "j": 6}
 # The transformed values are several times their sum, so running sums are kept short.
-CHAIN = int(E("CHAIN", 128))
+CHAIN = 64
+# Fewer patches in a tile would not repay fetching the weights, which are four times their size.
+MOST_PATCHES = 64
 
 
 def applies(problem: Problem) -> bool:
@@ -36,11 +37,9 @@ def cycles(problem: Problem, weight_grad: bool) -> float:
     return extent["g"] * (count_patches(extent) * per_patch + c * k_vectors * per_weight)
 
 
-def pixel_tile(problem: Problem, block: Sizes, patches: int, balanced: bool) -> Sizes:
-    """A tile of at most so many patches."""
-
+def pixel_tile(problem: Problem, block: Sizes, balanced: bool) -> Sizes:
     def is_good(tile: Sizes) -> bool:
-        fits = tile["g"] == 1 and count_patches(tile) <= patches
+        fits = tile["g"] == 1 and count_patches(tile) <= MOST_PATCHES
         return fits and (not balanced or is_balanced(problem.extent, tile))
 
     steps = [Shrink("g"), Shrink("n"), Shrink("h", 8, 4), Shrink("w", 24, 4), Shrink("h", 4, 4)]

@@ -27,7 +27,8 @@ from convpool.cpu.winograd.patches import (
 )
 from convpool.simd import INT, Tile, View, recorder, repeat, runs, tiles
 
-E = __import__("os").environ.get
+# Beyond the second-level cache, since smaller blocks would transform each pixel more often.
+SUMS_BUDGET = 3 << 20
 
 
 def weight_grad(problem: Problem, db: View | None) -> View:
@@ -37,7 +38,7 @@ def weight_grad(problem: Problem, db: View | None) -> View:
     with repeat([1], parallel=True):
         fill(doubtful)
     program.barrier()
-    _WinogradSums(problem, db, "k", POINTS, int(E("SB", 3000)) << 10, doubtful).record()
+    _WinogradSums(problem, db, "k", POINTS, SUMS_BUDGET, doubtful).record()
     return doubtful
 
 
@@ -49,7 +50,7 @@ class _WinogradSums(WeightSums):
         return "qgijck"
 
     def pixel_tile(self, block: Sizes, balanced: bool) -> Sizes:
-        return pixel_tile(self.problem, block, int(E("PA", 64)), balanced)
+        return pixel_tile(self.problem, block, balanced)
 
     def accumulate(self, sums: View, bias_sums: View | None, tile: Tile) -> None:
         _, points = transformed_input(self.problem, tile)

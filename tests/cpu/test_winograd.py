@@ -1,0 +1,84 @@
+"""Winograd is accurate, and an output depends on its own window alone."""
+
+import math
+import random
+
+import pytest
+import torch
+from kernel_harness import check_conv, expected_conv, random_3x3, run_conv
+
+import convpool
+from convpool.geometry import Axis, Convolution
+
+ERROR = 2e-6
+AXIS = Axis(14, 3, low=1, high=1)
+CONV = Convolution(2, 32, 32, AXIS, AXIS)
+
+
+def operands(conv=CONV):
+    torch.manual_seed(0)
+    shapes = conv.input_shape, conv.weight_shape, [conv.out_channels], conv.output_shape
+    return [torch.randn(shape) for shape in shapes]
+
+
+def both(x, w, bias, dy, conv=CONV):
+    ours = run_conv(conv, x, w, bias, dy, "nchw", random.Random(0), "winograd")
+    return [result.double() for result in ours], expected_conv(conv, x, w, bias, dy)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_shapes(seed, machine):
+    conv = random_3x3(seed + 100 * machine.vector_bytes)
+    check_conv(conv, random.Random(seed), algorithm="winograd", tolerance=ERROR)
+
+
+def test_float64():
+    check_conv(CONV, random.Random(0), torch.float64, "winograd", tolerance=1e-14)
+
+
+@pytest.mark.parametrize("channels", [32, 512])
+def test_error(channels):
+    conv = Convolution(2, channels, channels, AXIS, AXIS)
+    for got, want in zip(*both(*operands(conv), conv), strict=True):
+        assert (got - want).norm() < ERROR * want.norm()
+
+
+@pytest.mark.parametrize("outlier", [math.nan, math.inf, 1e30, 1e4])
+@pytest.mark.parametrize("place", [(0, 0), (3, 4), (6, 6), (13, 12)])
+def test_an_outlier_stays_in_its_windows(outlier, place):
+    x, w, bias, dy = operands()
+    x[1, 5, *place] = outlier
+    (y, *_), (expected, *_) = both(x, w, bias, dy)
+    torch.testing.assert_close(y, expected, rtol=1e-4, atol=2e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("outlier", [math.nan, math.inf, 1e30])
+def test_an_outlier_in_a_corner_reaches_only_the_taps_that_meet_it(outlier):
+    x, w, bias, dy = operands()
+    x[0, 3, 0, 0] = outlier
+    (_, _, dw, _), (_, _, expected, _) = both(x, w, bias, dy)
+    assert expected[:, 3, 2, 2].abs().max() < 1e3
+    torch.testing.assert_close(dw, expected, rtol=1e-4, atol=2e-4, equal_nan=True)
+
+
+def test_zero_windows_give_exactly_the_bias_and_receptive_fields_are_sharp():
+    x, w, bias, dy = operands()
+    x[:, :, 5:, :], x[:, :, :, :3] = 0, 0
+    spot = torch.zeros_like(dy)
+    spot[0, :, 6, 7] = dy[0, :, 6, 7]
+    (y, dx, _, _), (_, expected_dx, _, _) = both(x, w, bias, spot)
+    assert (y[:, :, 6:] == bias.view(-1, 1, 1)).all()
+    assert (y[:, :, :, :2] == bias.view(-1, 1, 1)).all()
+    assert torch.equal(dx == 0, expected_dx == 0)
+
+
+def test_numbers_near_the_top_of_the_range_do_not_overflow():
+    x, w, bias, dy = operands()
+    (y, *_), (expected, *_) = both(x * 5e37, w * 1e-3, bias, dy * 1e-9)
+    assert (y - expected).norm() < ERROR * expected.norm()
+
+
+def test_it_is_the_default_for_wide_layers_and_can_be_turned_off():
+    x, w = torch.empty(4, 64, 28, 28), torch.empty(64, 64, 3, 3)
+    assert "Winograd" in str(convpool.plan(convpool.conv2d, x, w, padding=1))
+    assert "Winograd" not in str(convpool.plan(convpool.conv2d, x, w, algorithm="direct"))

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from convpool.cpu.copying import copy
+from convpool.simd import Lanes, Recorder, cover, kernel, loop, only_if, run, runs, tiles
+
+FLOAT = np.dtype(np.float32)
+
+
+def argument(recorder, array, axes):
+    strides = [stride // array.itemsize for stride in array.strides]
+    return recorder.argument(array.dtype, dict(zip(axes, array.shape, strict=True)), strides)
+
+
+@kernel("hw", fixed="w")
+def double(out, x):
+    with loop(out.shape[0]) as h, cover(out.shape[1], 4) as w:
+        out[h, Lanes(w, 4)] = 2 * x[h, Lanes(w, 4)]
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_workers_share_the_tiles_and_unknown_axes_become_loops(workers):
+    x = np.arange(3 * 11 * 7, dtype=FLOAT).reshape(3, 11, 7)
+    out = np.zeros_like(x)
+    with Recorder(workers) as recorder:
+        target, source = argument(recorder, out, "nhw"), argument(recorder, x, "nhw")
+        for tile in tiles({"h": runs(11, 2)}, parallel=True):
+            run(double, target[tile], source[tile])
+        recorder.program()(out.ctypes.data, x.ctypes.data)
+    assert (out == 2 * x).all()
+
+
+def test_steps_can_depend_on_a_flag():
+    x, flags = np.ones((3, 4), FLOAT), np.array([1, 0, 1])
+    with Recorder(1) as recorder:
+        view, flag = argument(recorder, x, "hw"), argument(recorder, flags, "h")
+        for tile in tiles({"h": runs(3, 1)}):
+            with only_if(flag[tile]):
+                run(double, view[tile], view[tile])
+        recorder.program()(x.ctypes.data, flags.ctypes.data)
+    assert x[:, 0].tolist() == [2, 1, 2]
+
+
+def test_a_view_past_its_buffer_is_refused_when_it_is_recorded():
+    with Recorder(1) as recorder:
+        view = recorder.argument(FLOAT, {"h": 4, "w": 4}, [4, 1])
+        with pytest.raises(IndexError, match="reaches elements 0 to 19 of a buffer of 16"):
+            for tile in tiles({"h": runs(5, 1)}):
+                run(double, view[tile], view[tile])
+
+
+def test_operands_must_agree_on_their_axes():
+    with Recorder(1) as recorder:
+        view = recorder.argument(FLOAT, {"h": 4, "w": 4}, [4, 1])
+        with pytest.raises(ValueError, match="axis 'h' differs"):
+            run(double, view, view.part("h", 0, 3))
+
+
+def copied(x, dtype):
+    out = np.empty(x.shape, dtype)
+    with Recorder(1) as recorder:
+        axes = "abc"[: x.ndim]
+        copy(argument(recorder, out, axes), argument(recorder, x, axes))
+        recorder.program()(out.ctypes.data, x.ctypes.data)
+    return out
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.lists(st.integers(1, 20), min_size=3, max_size=3),
+    st.permutations(range(3)),
+    st.sampled_from([np.uint8, np.float32, np.int64]),
+)
+def test_copy_transposes(shape, order, dtype):
+    x = np.random.default_rng(0).integers(0, 256, shape).astype(dtype).transpose(order)
+    assert (copied(x, dtype) == x).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(np.uint8, [0, 0, 0, 2, 2, 255, 255, 0]), (np.int16, [-32768, -40, 0, 2, 2, 300, 32767, 0])],
+)
+def test_floats_are_rounded_and_saturated(dtype, expected):
+    x = np.array([-np.inf, -40, 0.5, 1.5, 2.5, 300, 1e20, np.nan], FLOAT)
+    assert copied(x, dtype).tolist() == expected
