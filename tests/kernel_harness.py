@@ -152,7 +152,7 @@ def expected_pool(pool, x, dy):
     y, dx, indices = (
         np.zeros(pool.output_shape),
         np.zeros(x.shape),
-        np.zeros(pool.output_shape, int),
+        np.full(pool.output_shape, -1),
     )
     images, channels = np.indices(x.shape[:2])
     for h, w in np.ndindex(*y.shape[2:]):

@@ -43,8 +43,8 @@ def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
     if algorithm == "winograd" and not winograd.applies(problem):
         size = f"{problem.w.shape['i']}×{problem.w.shape['j']}"
         raise ValueError(
-            f"algorithm='winograd' needs a 3×3 kernel with stride 1 and dilation 1, and this {size} "
-            "convolution is not one; use algorithm='auto'"
+            f"algorithm='winograd' needs a 3×3 kernel with stride 1 and dilation 1, and this "
+            f"{size} convolution is not one; use algorithm='auto'"
         )
     if algorithm != "direct" and winograd.applies(problem):
         gain = cycles[lanes] / winograd.cycles(problem, weight_grad)

@@ -63,7 +63,7 @@ def _convolve_tile(
 
 
 def _tile_size(problem: Problem, lanes: str) -> Sizes:
-    """The largest tile whose scratch stays in the second-level cache, and that feeds all workers."""
+    """The largest tile whose scratch stays in cache, and that keeps all workers busy."""
     extent, w = problem.extent, problem.w
     budget = problem.budget
     staged = not is_fit(problem.y, lanes, lanes in "kn")
@@ -73,13 +73,13 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
     def weight_bytes(tile: Sizes) -> int:
         return w.size // extent["k"] * tile["k"] * w.dtype.itemsize
 
-    if lanes == "k" and extent["g"] == 1 and weight_bytes(extent) >= problem.input_bytes(extent):
-        if extent["k"] >= panel * recorder().workers:
-            return shrink(
-                extent,
-                [channels],
-                lambda tile: weight_bytes(tile) <= budget and is_balanced(extent, tile),
-            )
+    def weights_fit(tile: Sizes) -> bool:
+        return weight_bytes(tile) <= budget and is_balanced(extent, tile)
+
+    # With more weights than pixels, it is the weights that should pass through the cache once.
+    heavy = extent["g"] == 1 and weight_bytes(extent) >= problem.input_bytes(extent)
+    if lanes == "k" and heavy and extent["k"] >= panel * recorder().workers:
+        return shrink(extent, [channels], weights_fit)
 
     def is_good(tile: Sizes) -> bool:
         scratch = problem.input_bytes(tile) + staged * problem.output_bytes(tile)

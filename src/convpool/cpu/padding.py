@@ -15,7 +15,7 @@ NUMPY_MODES = {
 
 
 class Segment(NamedTuple):
-    """`size` cells from `offset` on in a tile are the image's cells from `start` on, `step` apart."""
+    """A tile's `size` cells from `offset` on are the image's from `start` on, `step` apart."""
 
     offset: int
     size: int

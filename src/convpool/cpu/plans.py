@@ -18,7 +18,10 @@ from convpool.cpu.sweeps import Sweep
 from convpool.geometry import Convolution, Pooling
 from convpool.simd import Program, Recorder, View, dense, recorder
 
-DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+DTYPES: dict[torch.dtype, np.dtype] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
 
 # Waking a thread takes a microsecond or two, so each must get at least this many operations.
 LEAST_WORK = 60_000

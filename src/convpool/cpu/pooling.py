@@ -88,6 +88,7 @@ def pool_tiles(
         for turn, (index, step) in enumerate(order):
             after = {**before, **{axis: tile[axis] for axis in step.axes}}
             result = target[after] if turn == len(order) - 1 else _between(current, after, step)
+            extra: View | None
             if choices:
                 extra = choices[index][before if backward else after]
             else:

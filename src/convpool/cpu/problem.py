@@ -15,7 +15,7 @@ from convpool.simd import Run, Tile, View, recorder, runs
 
 @dataclass(frozen=True)
 class Problem:
-    """y[n, g, k, h, w] = Σ over c, i, j of  x[n, g, c, row(h, i), column(w, j)] × w[g, k, c, i, j]"""
+    """y[n,g,k,h,w] = Σ over c, i, j of  x[n,g,c, row(h,i), column(w,j)] × w[g,k,c,i,j]"""
 
     x: View
     w: View
@@ -60,7 +60,7 @@ class Problem:
         return math.prod(tile[axis] for axis in "ngkhw") * self.y.dtype.itemsize
 
     def pixel_shrinks(self, lanes: str) -> list[Shrink]:
-        """The order in which tiles shrink: whole images and long runs of memory are kept longest."""
+        """The order in which tiles shrink. Long runs of memory are kept for as long as can be."""
         width = full_width(self.y)
         rows, columns = self.sweeps["h"], self.sweeps["w"]
         images = Shrink("n", multiple=width if lanes == "n" else 1)

@@ -213,7 +213,7 @@ def _table(names: str, x: View, y: View, steps: dict[str, int], multiple: int = 
 @functools.lru_cache(maxsize=64)
 def _offsets(axes: tuple[tuple[int, int, int, int], ...], multiple: int) -> np.ndarray:
     """The offset of each position in two arrays. The last is repeated to make up a `multiple`."""
-    offsets = np.zeros((1, 2), np.int64)
+    offsets: np.ndarray = np.zeros((1, 2), np.int64)
     for size, step, *strides in axes:
         if size > 1:
             positions = np.minimum(np.arange(0, size, step), size - step)

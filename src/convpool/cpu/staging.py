@@ -23,7 +23,7 @@ def is_fit(view: View, lanes: str, whole: bool = False) -> bool:
 
 
 def scratch_like(view: View, lanes: str, whole: bool = False, shared: bool = False) -> View:
-    """Scratch with the lanes innermost. The other axes keep their order, which makes copies cheap."""
+    """Scratch with the lanes innermost. The other axes keep their order, for cheap copies."""
     shape = {axis: view.shape[axis] for axis in view.order if axis != lanes}
     if lanes in view.shape:
         shape[lanes] = round_up(view.shape[lanes], full_width(view) if whole else 1)

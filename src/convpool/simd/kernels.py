@@ -30,7 +30,7 @@ class Kernel:
 
     def __init__(self, body: Callable[..., Value | None], signature: str, fixed: str) -> None:
         self.body, self.signature, self.fixed = body, signature.split(), fixed
-        functools.update_wrapper(self, body)
+        self.__doc__ = body.__doc__
 
     def step(self, *operands: View | None, **options: Hashable) -> Step:
         """One call. The operands must agree on the size of each axis that they share."""

@@ -86,7 +86,7 @@ class Recorder:
         """
         region = SCRATCH if shared else PRIVATE
         strides, length = {}, 1
-        for axis, size in reversed(shape.items()):
+        for axis, size in reversed(list(shape.items())):
             # Rows that lie a large power of two apart would all compete for one cache set.
             if size > 1 and length * dtype.itemsize % 512 == 0 and length >= 256:
                 length += CACHE_LINE // dtype.itemsize

@@ -62,8 +62,8 @@ class _WinogradSums(WeightSums):
             transforms.transform(transforms.output_gradients, target, patches_of(dy[panel]), "hwk")
         for point in tiles({axis: runs(6, 1) for axis in POINTS}):
             place = {axis: span.start for axis, span in point.items()}
-            operands = (view.at(**place) for view in (sums, points, gradients))
-            multiply(*operands, "k", add=True, chain=CHAIN)
+            out, a, b = (view.at(**place) for view in (sums, points, gradients))
+            multiply(out, a, b, "k", add=True, chain=CHAIN)
 
     def _gradient_tile(self, tile: Tile) -> View:
         """dy in whole patches and whole vectors, filled up with zeros."""
