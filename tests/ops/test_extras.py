@@ -8,25 +8,23 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from ops.oracle import channels_last, check, numpy_pad
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import convpool
 from convpool.geometry import PADDING_MODES
 
 
-class Watcher(TorchDispatchMode):
-    """Under any dispatch mode, convpool's functions run PyTorch's operators."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
+def on_pytorch():
+    """While operations are being counted, convpool's functions run PyTorch's operators."""
+    return FlopCounterMode(display=False)
 
 
 def check_both(ours, theirs, *tensors):
-    def watched(*given):
-        with Watcher():
+    def stock(*given):
+        with on_pytorch():
             return ours(*given)
 
-    check(watched, theirs, *tensors)
+    check(stock, theirs, *tensors)
     return check(ours, theirs, *tensors)
 
 
@@ -136,7 +134,7 @@ def test_both_forms_agree_on_indices_and_ceil_mode(fill):
         return *maxima, convpool.avg_pool2d(x, 3, 2, padding, True), convpool.pool2d(x, 2, "min")
 
     x = fill(2, 3, 7, 9)
-    with Watcher():
+    with on_pytorch():
         stock = pools(x)
     torch.testing.assert_close(pools(x), stock)
 

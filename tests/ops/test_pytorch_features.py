@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from ops.oracle import CALLS, example, leaves
+from ops.oracle import CALLS, check, example, leaves
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -34,6 +35,13 @@ def test_inference_mode(name):
     assert y.is_inference() and not y.requires_grad
     assert not ours(*tensors).is_inference()
     assert_close(y, theirs(*tensors))
+
+
+def test_a_large_plan_made_in_inference_mode_serves_ordinary_calls():
+    x = torch.ones(1, 1, 1024, 1024)
+    with torch.inference_mode():
+        convpool.avg_pool2d(x, 1)
+    assert not convpool.avg_pool2d(x, 1).is_inference()
 
 
 @every_operator
@@ -89,6 +97,25 @@ def test_a_subclass_that_redefines_conv2d_is_obeyed():
     x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3)
     y = convpool.conv2d(x, w.as_subclass(Scaled))
     assert_close(y.as_subclass(torch.Tensor), 2 * F.conv2d(x, w))
+    assert convpool.plan(convpool.conv2d, x, w.as_subclass(Scaled)).backend == "torch"
+
+
+@every_operator
+def test_a_dispatch_mode_sees_our_operators(name):
+    ours, theirs, tensors = example(name)
+
+    def gradients(operator, *given):
+        return torch.autograd.grad(operator(*given).sin().sum(), given)
+
+    graph = make_fx(lambda *given: gradients(ours, *given))(*leaves(tensors))
+    assert "torch.ops.convpool" in graph.code
+    assert "convolution" not in graph.code and "pool2d" not in graph.code
+    assert_close(graph(*tensors), gradients(theirs, *leaves(tensors)))
+
+
+def test_a_graph_traced_without_gradients_can_be_differentiated():
+    ours, theirs, tensors = example("max_pool2d")
+    check(make_fx(ours)(*tensors), theirs, *tensors)
 
 
 def test_flops_are_counted():

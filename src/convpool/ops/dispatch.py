@@ -20,6 +20,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from convpool.geometry import GeometryError
 from convpool.ops.autograd import apply, is_transforming, record
@@ -43,6 +44,7 @@ class Operator(NamedTuple):
 
     choose: Callable[..., Pass | str]
     stock: Function
+    parameters: tuple[str, ...]
 
 
 OPERATORS: dict[Function, Operator] = {}
@@ -52,7 +54,7 @@ def operator(choose: Function, stock: Function) -> Callable[[F], F]:
     """Declare a public function, whose body hands its parameters to `call`."""
 
     def declare(function: F) -> F:
-        OPERATORS[function] = Operator(choose, stock)
+        OPERATORS[function] = Operator(choose, stock, tuple(inspect.signature(function).parameters))
         return function
 
     return declare
@@ -64,8 +66,8 @@ def call(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> An
         is_dynamo_compiling()
         or _is_torch_function_mode_enabled()
         or _len_torch_dispatch_stack()
-        or is_transforming()
         or _is_tracing()
+        or is_transforming()
     ) and (layouts := layouts_of(tensors)):
         recording = is_grad_enabled() and _any_requires_grad(*tensors)
         try:
@@ -103,19 +105,26 @@ def _shortcut(
 
 
 def _call_in_general(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Any:
-    stock = OPERATORS[function].stock
-    if not is_dynamo_compiling() and has_torch_function(tensors) and not _is_foreign(tensors):
-        # torch.fx, modes such as `with torch.device(...)`, and subclasses that only add attributes
-        names = list(inspect.signature(function).parameters)[len(tensors) :]
+    if _is_overridden(tensors):
+        names = OPERATORS[function].parameters[len(tensors) :]
         options = dict(zip(names, arguments, strict=True))
         return handle_torch_function(function, tensors, *tensors, **options)
     chosen = route(function, tensors, arguments)
     if isinstance(chosen, str):
-        return stock(*tensors, *arguments)
+        return OPERATORS[function].stock(*tensors, *arguments)
     if tensors[0].dim() == 3:
         return _unbatched(function, tensors, arguments)
     outputs = apply(chosen, *tensors)
     return tuple(outputs) if chosen.returns_indices else outputs[0]
+
+
+def _is_overridden(tensors: Tensors) -> bool:
+    """Whether a mode, torch.fx or a plain subclass is to be shown the public function first."""
+    if is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    return _is_torch_function_mode_enabled() or (
+        has_torch_function(tensors) and not _is_foreign(tensors)
+    )
 
 
 def route(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Pass | str:
@@ -155,15 +164,17 @@ def _reason_for_pytorch(tensors: Tensors) -> str | None:
 
 def _is_foreign(tensors: Tensors) -> bool:
     """Whether something is watching that knows PyTorch's operators and not ours."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # In PyTorch 2.10, is_exporting() is also true under torch.compile. Its flag is not.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return True
     kinds = [type(t) for t in tensors if isinstance(t, Tensor)]
     subclasses = [kind for kind in kinds if kind is not Tensor and kind is not Parameter]
     if is_dynamo_compiling():
         return len(subclasses) > 0
+    modes = [type(mode).__module__ for mode in _get_current_dispatch_mode_stack()]
     transforms = [transform.key() for transform in get_interpreter_stack() or ()]
     return (
-        _len_torch_dispatch_stack() > 0
+        "torch.utils.flop_counter" in modes
         or TransformType.Functionalize in transforms
         or any(map(_redefines_operators, subclasses))
     )

@@ -117,10 +117,10 @@ class Pool(PoolPass):
         (x, kept), dy = saved, grads[0]
         if self.keep == "indices":
             return apply(self.grad, dy, self._dense(kept))
-        if self.keep == "choices" and not _is_last_derivative(dy, kept):
-            step = self.recording(compact=False)
-            return apply(step.grad, dy, apply(step, x.detach())[1])
-        return apply(self.grad, dy, kept)
+        if self.pool.mode == "avg" or (self.keep and _is_last_derivative(dy, kept)):
+            return apply(self.grad, dy, kept)
+        step = self.recording(compact=False)  # only indices can be differentiated through
+        return apply(step.grad, dy, apply(step, x.detach())[1])
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
         return self._select(tangents[0], saved[1]), None
