@@ -41,10 +41,12 @@ def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
     cycles = cost.estimates(problem.x, problem.w, problem.y, problem.sweeps, weight_grad)
     lanes = min(cycles, key=cycles.__getitem__)
     if algorithm == "winograd" and not winograd.applies(problem):
-        size = f"{problem.w.shape['i']}×{problem.w.shape['j']}"
+        kernel = "×".join(str(problem.w.shape[axis]) for axis in "ij")
+        strides = tuple(max(sweep.stride, sweep.period) for sweep in problem.sweeps.values())
+        dilations = tuple(sweep.dilation for sweep in problem.sweeps.values())
         raise ValueError(
-            f"algorithm='winograd' needs a 3×3 kernel with stride 1 and dilation 1, and this "
-            f"{size} convolution is not one; use algorithm='auto'"
+            "algorithm='winograd' needs a 3×3 kernel with stride 1 and dilation 1, not a "
+            f"{kernel} kernel with stride {strides} and dilation {dilations}; use algorithm='auto'"
         )
     if algorithm != "direct" and winograd.applies(problem):
         gain = cycles[lanes] / winograd.cycles(problem, weight_grad)
@@ -53,5 +55,5 @@ def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
             return Choice(
                 True, lanes, f"Winograd F(4×4, 3×3), an estimated {gain:.1f}× the direct speed"
             )
-    name = "stencil" if cost.is_depthwise(problem.w) else "direct product"
+    name = "stencil" if cost.uses_stencil(problem.w, lanes) else "direct product"
     return Choice(False, lanes, f"{name}, {cost.describe(cycles)}")

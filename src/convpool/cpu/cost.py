@@ -25,11 +25,21 @@ def is_depthwise(w: View) -> bool:
     return w.shape["c"] == w.shape["k"] == 1
 
 
+def uses_stencil(w: View, lanes: str) -> bool:
+    """The product shares each input among output channels. Without those, the stencil is better."""
+    return lanes == "g" or (lanes == "w" and w.shape["k"] == 1)
+
+
+def unfolds_columns(w: View, columns: Sweep, lanes: str) -> bool:
+    """Whether to gather a strided row once for each tap, in place of once for each panel."""
+    return lanes == "w" and columns.stride > 1 and w.shape["k"] >= 4
+
+
 def estimates(
     x: View, w: View, y: View, sweeps: Mapping[str, Sweep], weight_grad: bool = False
 ) -> dict[str, float]:
     """The cycles that each choice of lanes would take."""
-    choices = "gw" if is_depthwise(w) else "kwn"
+    choices = "gw" if is_depthwise(w) else "kwng" if w.shape["g"] > 1 else "kwn"
     return {lanes: _cycles(x, w, y, sweeps, lanes, weight_grad) for lanes in choices}
 
 
@@ -53,6 +63,10 @@ def _cycles(
     cycles = vectors * taps * _cycles_per_fma(w, y, sweeps["w"], lanes, weight_grad)
     if lanes in "wn" and not is_depthwise(w):
         cycles *= 1 + min(w.shape["c"] / 256, 0.5)  # their tiles outgrow the first-level cache
+    if lanes == "g" or (lanes == "w" and weight_grad):
+        cycles *= 1 + min((w.shape["c"] * w.shape["k"] - 1) / 40, 0.6)  # likewise
+    if unfolds_columns(w, sweeps["w"], lanes):
+        cycles += x.size / width * w.shape["j"] / sweeps["w"].stride * TRANSPOSE
     if lanes == "w":
         cycles += y.shape["n"] * y.shape["g"] * (w.shape["j"] * CALL if weight_grad else CALL)
     if weight_grad:
@@ -72,9 +86,9 @@ def _cycles(
 def _cycles_per_fma(w: View, y: View, columns: Sweep, lanes: str, weight_grad: bool) -> float:
     """A core starts two multiply-adds and two loads in each cycle."""
     load = 1.0
-    if lanes == "w":
+    if lanes == "w" and not unfolds_columns(w, columns, lanes):
         load = UNALIGNED * (1 if columns.stride == 1 else min(2 * columns.stride, full_width(y)))
-    if is_depthwise(w):
+    if uses_stencil(w, lanes):
         reuse = max(w.shape["i" if lanes == "w" else "j"] / columns.stride, 1)
         return max(1, load / reuse + 0.25) / 2
 

@@ -23,20 +23,27 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
 
     # If one tile holds all the pixels, each weight is used once, and best packed on the spot.
     one_tile = all(size[axis] == y.shape[axis] for axis in "nhw")
-    weights = w if one_tile else prepare(w, lanes)
+    phased = any(sweep.period > 1 for sweep in problem.sweeps.values())
+    weights = w if one_tile else prepare(w, lanes, phased)
     for tile in tiles(problem.cuts(size, lanes, "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and size["g"] == y.shape["g"]):
             source = problem.input_tile(tile, lanes, whole, summed="c")
         start = bias and staged_input(bias[tile], lanes, whole)
         with staged_output(y[tile], lanes, whole) as target:
-            _convolve_tile(problem, target, source, _tile_of(weights, tile, lanes), start, lanes)
+            _convolve_tile(
+                problem, target, source, _tile_of(weights, tile, lanes, phased), start, lanes
+            )
 
 
-def _tile_of(weights: View, tile: Tile, lanes: str) -> View:
+def _tile_of(weights: View, tile: Tile, lanes: str, phased: bool) -> View:
     channels = {axis: tile[axis] for axis in "gk"}
     if "p" in weights.shape:
         return panels_of(weights, channels)
-    return pack(weights[channels]) if lanes == "k" else staged_input(weights[channels], lanes)
+    return (
+        pack(weights[channels], phased=phased)
+        if lanes == "k"
+        else staged_input(weights[channels], lanes)
+    )
 
 
 def _convolve_tile(
@@ -46,17 +53,16 @@ def _convolve_tile(
     row_phases = enumerate(rows.phases[: target.shape["h"]])
     column_phases = enumerate(columns.phases[: target.shape["w"]])
     for phases in itertools.product(row_phases, column_phases):
-        out, windows, taps = target, source, weights
+        out, taps = target, weights
         for axis, tap_axis, (index, phase) in zip("hw", "ij", phases, strict=True):
-            sweep = problem.sweeps[axis]
-            count = ceil_div(target.shape[axis] - index, sweep.period)
-            out = out.part(axis, index, count, sweep.period)
-            windows = sweep.windows(windows, axis, tap_axis, phase, count)
+            period = problem.sweeps[axis].period
+            out = out.part(axis, index, ceil_div(target.shape[axis] - index, period), period)
             taps = taps.part(tap_axis, phase.taps.start, len(phase.taps), phase.taps.step)
+        windows = problem.windows(source, [phase for _, phase in phases], out.shape, lanes)
 
         if taps.size == 0:  # a stride longer than the kernel leaves cells that no window covers
             copy(out, start) if start else fill(out)
-        elif cost.is_depthwise(problem.w):
+        elif cost.uses_stencil(problem.w, lanes):
             slide(out, windows, taps, lanes, start)
         else:
             multiply(out, windows, taps, lanes, start)

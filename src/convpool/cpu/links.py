@@ -13,16 +13,38 @@ from typing import NamedTuple
 import numpy as np
 
 from convpool.cpu.axes import ceil_div
+from convpool.cpu.pool_kernels import Pattern
 from convpool.geometry import AdaptiveAxis, Axis
-from convpool.simd import Span, View, extremes, recorder
+from convpool.simd import Position, Span, View, extremes, recorder
+
+Lists = list[list[tuple[int, int]]]  # for each target, the position and code of each source
+
+# Beyond these, compiled-in links would make more code than they save time.
+MOST_PATTERN_LINKS, LONGEST_PERIOD = 16, 4
 
 
-class Tables(NamedTuple):
-    """The links of a span of targets. Target t has `entries[ends[t, 0] : ends[t, 1]]`."""
+class Piece(NamedTuple):
+    """Some targets of a tile, with their links. Positions count from the tile's corner."""
 
-    source: Span  # the part of the other side that they lead to
-    ends: View
-    entries: View  # a position within `source`, and the code of that choice
+    first: int
+    lists: Lists
+    pattern: Pattern | None = None
+
+    def tables(self) -> tuple[View, View]:
+        """Target t has the links `entries[ends[t, 0] : ends[t, 1]]`."""
+        entries = [entry for found in self.lists for entry in found] or [(0, 0)]
+        ends = list(itertools.accumulate(map(len, self.lists), initial=0))
+        table = recorder().table
+        return table("tx", np.array([ends[:-1], ends[1:]]).T), table("ex", np.array(entries))
+
+
+class Linked(NamedTuple):
+    source: Span  # the part of the other side that a span of targets leads to
+    pieces: list[Piece]
+
+
+# The links along an axis that a pass does not pool.
+UNPOOLED = Linked(Span(0, 1), [Piece(0, [[(0, 0)]], Pattern((((0, 0),),), 1))])
 
 
 @dataclass(frozen=True)
@@ -43,17 +65,22 @@ class Links:
 
     @property
     def interior(self) -> range:
+        """The targets whose links repeat."""
         axis = self.axis
         if not isinstance(axis, Axis) or self.absolute:
             return range(0)
-        unclipped = range(
-            ceil_div(axis.low, axis.stride), (axis.low + axis.size - axis.span) // axis.stride + 1
-        )
-        if not self.backward:
-            return range(unclipped.start, min(unclipped.stop, axis.outputs))
-        # These cells are held by unclipped windows only.
-        first = (unclipped.start - 1) * axis.stride - axis.low + axis.span
-        return range(max(first, 0), min(unclipped.stop * axis.stride - axis.low, axis.size))
+        if self.backward:  # cells that no window is missing from
+            first, end = axis.span - axis.stride - axis.low, axis.outputs * axis.stride - axis.low
+        else:  # windows that no cell is missing from
+            first = ceil_div(axis.low, axis.stride)
+            end = (axis.low + axis.size - axis.span) // axis.stride + 1
+        return range(max(first, 0), min(end, self.targets))
+
+    @property
+    def far_from_edges(self) -> range:
+        """The targets that have to do with whole windows only, which all have one divisor."""
+        margin = longest_span(self.axis) if self.backward else 0
+        return range(self.interior.start + margin, self.interior.stop - margin)
 
     def sources_read(self, targets: int) -> int:
         """About how many positions on the other side so many targets lead to."""
@@ -62,27 +89,42 @@ class Links:
             return min(ceil_div((targets + span) * outputs, cells), outputs)
         return min((targets - 1) * cells // outputs + span, cells)
 
-    def tables(self, targets: Span) -> Tables:
+    def link(self, targets: Span) -> Linked:
         first = extremes(targets.start)[0]
         lists = self._lists(range(first, first + targets.size))
-        entries = np.array([entry for found in lists for entry in found] or [(0, 0)], np.int64)
-        low, high = int(entries[:, 0].min()), int(entries[:, 0].max())
-        entries[:, 0] -= low
-        ends = list(itertools.accumulate(map(len, lists), initial=0))
+        low = min((found[0][0] for found in lists if found), default=0)
+        high = max((found[-1][0] for found in lists if found), default=0)
+        lists = [[(source - low, code) for source, code in found] for found in lists]
 
-        moved = targets.start + -first
+        start: Position = low
         if isinstance(self.axis, Axis) and any(lists):
-            moved = moved // self.axis.stride if self.backward else moved * self.axis.stride
-        else:
-            moved = 0
-        table = recorder().table
-        pairs = np.array([ends[:-1], ends[1:]]).T
-        return Tables(Span(moved + low, high - low + 1), table("tx", pairs), table("ex", entries))
+            start = (targets.start + -first) // self.period * self._source_step + low
+        return Linked(Span(start, high - low + 1), self._pieces(first, lists))
 
-    def _lists(self, targets: range) -> list[list[tuple[int, int]]]:
+    @property
+    def _source_step(self) -> int:
+        return 1 if self.backward or not isinstance(self.axis, Axis) else self.axis.stride
+
+    def _pieces(self, first: int, lists: Lists) -> list[Piece]:
+        """Set the interior, where the links repeat, apart from the edges."""
+        begin = max(self.interior.start - first, 0)
+        periods = (min(self.interior.stop - first, len(lists)) - begin) // self.period
+        end, repeating = begin + periods * self.period, lists[begin : begin + self.period]
+        count = sum(map(len, repeating))
+        if periods < 1 or self.period > LONGEST_PERIOD or not 0 < count <= MOST_PATTERN_LINKS:
+            return [Piece(0, lists)]
+        pattern = Pattern(tuple(map(tuple, repeating)), self._source_step)
+        pieces = (
+            Piece(0, lists[:begin]),
+            Piece(begin, lists[begin:end], pattern),
+            Piece(end, lists[end:]),
+        )
+        return [piece for piece in pieces if piece.lists]
+
+    def _lists(self, targets: range) -> Lists:
         if not self.backward:
             return [self._cells(output) for output in targets]
-        lists: list[list[tuple[int, int]]] = [[] for _ in targets]
+        lists: Lists = [[] for _ in targets]
         for output in self._outputs_near(targets):
             for cell, code in self._cells(output):
                 if cell in targets:

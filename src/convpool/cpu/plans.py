@@ -107,7 +107,7 @@ def _plan_pool(
     shapes = [pool.input_shape, pool.output_shape][:: -1 if backward else 1]
     with recorder_for(OPERATIONS_PER_ELEMENT * sum(map(math.prod, shapes))) as record:
         x, y = _argument(source, "nchw", shapes[0]), _argument(target, "nchw", shapes[1])
-        steps = pooling.passes(pool, channels_last, keep)
+        steps = pooling.passes(pool, channels_last, keep, backward)
         layouts = pooling.choice_shapes(pool, steps, channels_last) if keep else []
         lengths = [math.prod(layout.values()) for layout in layouts]
         kept = record.argument(pooling.choice_type(pool, steps, keep), {"i": sum(lengths)}, [1])

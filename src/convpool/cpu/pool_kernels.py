@@ -1,8 +1,12 @@
-"""The pooling micro-kernels. Each lane pools a plane of its own, so no lane looks at another."""
+"""The pooling micro-kernels. Each lane pools a plane of its own, so no lane looks at another.
 
+Each kernel visits its targets, and combines the sources that are linked to each. Away from the
+edges the links repeat, and are compiled in as a `Pattern`; elsewhere they are read from tables.
+"""
+
+import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +14,15 @@ import numpy as np
 from convpool.simd import (
     Array,
     Lanes,
+    Number,
     Value,
     Variable,
     constant,
+    cover,
     fma,
     kernel,
+    like,
     loop,
-    minimum,
     select,
     when,
 )
@@ -25,105 +31,143 @@ from convpool.simd import (
 TABLES = "hx ex wx fx"
 
 
-class Block(NamedTuple):
-    """Several vectors share each walk through the tables."""
+class Pattern(NamedTuple):
+    """The links of a few targets along one axis. The next few have the same, `step` further on."""
 
-    vectors: int
-    width: int
+    links: tuple[tuple[tuple[int, int], ...], ...]  # for each target: (source, code), ...
+    step: int
 
 
-@contextmanager
-def _each_target(out: Array, block: Block) -> Iterator[tuple[Value, Value, Value, list[Lanes]]]:
+class Walk(NamedTuple):
+    width: int  # lanes in a vector
+    block: int  # planes that are pooled together, in several vectors
+    patterns: tuple[Pattern, Pattern] | None
+
+
+class Target(NamedTuple):
+    place: tuple[Number, Number, Number]
+    vectors: list[Lanes]
+    sources: Iterator[tuple[tuple[Number, Number, Number], Number]]  # the place and code of each
+    first_code: Number
+
+
+def _targets(out: Array, tables: tuple[Array, ...], walk: Walk) -> Iterator[Target]:
     planes, height, width, length = out.shape
+    periods = [len(pattern.links) for pattern in walk.patterns] if walk.patterns else [1, 1]
     with (
         loop(planes) as a,
-        loop(height) as h,
-        loop(width) as w,
-        loop(length, step=block.vectors * block.width) as v,
+        loop(height // periods[0]) as h,
+        loop(width // periods[1]) as w,
+        cover(length, walk.block) as v,
     ):
-        starts = [minimum(v + i * block.width, length - block.width) for i in range(block.vectors)]
-        yield a, h, w, [Lanes(start, block.width) for start in starts]
+        offsets = [min(i, walk.block - walk.width) for i in range(0, walk.block, walk.width)]
+        vectors = [Lanes(v + offset, walk.width) for offset in offsets]
+        if walk.patterns:
+            yield from _from_patterns(a, h, w, vectors, *walk.patterns)
+        else:
+            yield Target(
+                (a, h, w), vectors, _from_tables(a, h, w, *tables), _first_code(h, w, *tables)
+            )
 
 
-@contextmanager
-def _each_source(h: Value, w: Value, *tables: Array) -> Iterator[tuple[Value, Value, Value]]:
-    """The row, the column and the code of each source that is linked to the target (h, w)."""
+def _from_patterns(
+    a: Number, h: Number, w: Number, vectors: list[Lanes], rows: Pattern, columns: Pattern
+) -> Iterator[Target]:
+    for (i, row_links), (j, column_links) in itertools.product(
+        enumerate(rows.links), enumerate(columns.links)
+    ):
+        sources = [
+            ((a, h * rows.step + row, w * columns.step + column), row_code + column_code)
+            for (row, row_code), (column, column_code) in itertools.product(row_links, column_links)
+        ]
+        place = a, h * len(rows.links) + i, w * len(columns.links) + j
+        yield Target(place, vectors, iter(sources), sources[0][1] if sources else -1)
+
+
+def _from_tables(
+    a: Number, h: Number, w: Number, *tables: Array
+) -> Iterator[tuple[tuple[Number, Number, Number], Number]]:
     row_ends, rows, column_ends, columns = tables
     first_column, end_column = column_ends[w, 0], column_ends[w, 1]
     with loop(row_ends[h, 1], start=row_ends[h, 0]) as i:
         row, row_code = rows[i, 0], rows[i, 1]
         with loop(end_column, start=first_column) as j:
-            yield row, columns[j, 0], row_code + columns[j, 1]
+            yield (a, row, columns[j, 0]), row_code + columns[j, 1]
+
+
+def _first_code(h: Number, w: Number, *tables: Array) -> Number:
+    row_ends, rows, column_ends, columns = tables
+    code = Variable(-1)  # for a window without a real cell
+    with when((row_ends[h, 0] < row_ends[h, 1]) & (column_ends[w, 0] < column_ends[w, 1])):
+        code.value = rows[row_ends[h, 0], 1] + columns[column_ends[w, 0], 1]
+    return code.value
 
 
 @kernel(f"ahwv aHWv ahwv {TABLES}", fixed="vx")
-def average(out: Array, x: Array, divisor: Array | None, *tables: Array, block: Block) -> None:
-    with _each_target(out, block) as (a, h, w, vectors):
-        sums = {v: Variable(constant(0, x.dtype, block.width)) for v in vectors}
-        with _each_source(h, w, *tables) as (row, column, _):
+def average(out: Array, x: Array, divisor: Array | None, *tables: Array, walk: Walk) -> None:
+    for target, vectors, sources, _ in _targets(out, tables, walk):
+        sums = {v: Variable(constant(0, x.dtype, walk.width)) for v in vectors}
+        for source, _ in sources:
             for v in vectors:
-                sums[v].value += x[a, row, column, v]
+                sums[v].value += x[*source, v]
         for v in vectors:
-            out[a, h, w, v] = sums[v].value / divisor[a, h, w, v] if divisor else sums[v].value
+            out[*target, v] = sums[v].value / divisor[*target, v] if divisor else sums[v].value
 
 
 @kernel(f"ahwv aHWv aHWv {TABLES}", fixed="vx")
-def spread(dx: Array, dy: Array, share: Array | None, *tables: Array, block: Block) -> None:
+def spread(dx: Array, dy: Array, share: Array | None, *tables: Array, walk: Walk) -> None:
     """The gradient of `average`: each cell collects its share from every window that holds it."""
-    with _each_target(dx, block) as (a, h, w, vectors):
-        sums = {v: Variable(constant(0, dx.dtype, block.width)) for v in vectors}
-        with _each_source(h, w, *tables) as (row, column, _):
+    for target, vectors, sources, _ in _targets(dx, tables, walk):
+        sums = {v: Variable(constant(0, dx.dtype, walk.width)) for v in vectors}
+        for source, _ in sources:
             for v in vectors:
-                gradient, so_far = dy[a, row, column, v], sums[v].value
-                sums[v].value = (
-                    fma(gradient, share[a, row, column, v], so_far) if share else so_far + gradient
+                sums[v].value = fma(
+                    dy[*source, v], share[*source, v] if share else 1, sums[v].value
                 )
         for v in vectors:
-            dx[a, h, w, v] = sums[v].value
+            dx[*target, v] = sums[v].value
 
 
 @kernel(f"ahwv aHWv ahwv {TABLES}", fixed="vx")
 def choose(
-    out: Array, x: Array, choices: Array | None, *tables: Array, block: Block, largest: bool
+    out: Array, x: Array, choices: Array | None, *tables: Array, walk: Walk, largest: bool
 ) -> None:
     """Max or min pooling. A NaN wins; of equal values the first does, as in PyTorch."""
-    worst = constant(-math.inf if largest else math.inf, x.dtype, block.width)
+    worst = constant(-math.inf if largest else math.inf, x.dtype, walk.width)
     code_type = _code_type(x, choices)
-    row_ends, rows, column_ends, columns = tables
-    with _each_target(out, block) as (a, h, w, vectors):
+    for target, vectors, sources, first_code in _targets(out, tables, walk):
         best = {v: Variable(worst) for v in vectors}
-        first_code = Variable(-1)  # for a window without a real cell
-        if choices:
-            with when((row_ends[h, 0] < row_ends[h, 1]) & (column_ends[w, 0] < column_ends[w, 1])):
-                first_code.value = rows[row_ends[h, 0], 1] + columns[column_ends[w, 0], 1]
-        chosen = {v: Variable(first_code.value.to(code_type).splat(block.width)) for v in vectors}
-
-        with _each_source(h, w, *tables) as (row, column, code):
+        chosen = {v: Variable(_code(first_code, code_type).splat(walk.width)) for v in vectors}
+        for source, code in sources:
             for v in vectors:
-                value, so_far = x[a, row, column, v], best[v].value
+                value, so_far = x[*source, v], best[v].value
                 wins = (value > so_far if largest else value < so_far) | value.is_nan()
                 best[v].value = select(wins, value, so_far)
-                chosen[v].value = select(wins, code.to(code_type), chosen[v].value)
+                chosen[v].value = select(wins, _code(code, code_type), chosen[v].value)
         for v in vectors:
-            out[a, h, w, v] = best[v].value
+            out[*target, v] = best[v].value
             if choices:
-                choices[a, h, w, v] = chosen[v].value
+                choices[*target, v] = chosen[v].value
 
 
 @kernel(f"ahwv aHWv aHWv {TABLES}", fixed="vx")
-def route(dx: Array, dy: Array, choices: Array, *tables: Array, block: Block) -> None:
+def route(dx: Array, dy: Array, choices: Array, *tables: Array, walk: Walk) -> None:
     """The gradient of `choose`: each cell collects from the windows that chose it."""
     code_type = _code_type(dx, choices)
-    with _each_target(dx, block) as (a, h, w, vectors):
-        sums = {v: Variable(constant(0, dx.dtype, block.width)) for v in vectors}
-        with _each_source(h, w, *tables) as (row, column, code):
+    for target, vectors, sources, _ in _targets(dx, tables, walk):
+        sums = {v: Variable(constant(0, dx.dtype, walk.width)) for v in vectors}
+        for source, code in sources:
             for v in vectors:
-                chosen = choices[a, row, column, v].to(code_type).equals(code.to(code_type))
-                sums[v].value += select(chosen, dy[a, row, column, v], 0)
+                chosen = choices[*source, v].to(code_type).equals(_code(code, code_type))
+                sums[v].value += select(chosen, dy[*source, v], 0)
         for v in vectors:
-            dx[a, h, w, v] = sums[v].value
+            dx[*target, v] = sums[v].value
 
 
 def _code_type(x: Array, choices: Array | None) -> np.dtype:
     """In registers a code is as wide as a value, so that one comparison's result selects both."""
     return np.dtype(f"i{max(x.dtype.itemsize, choices.dtype.itemsize if choices else 0)}")
+
+
+def _code(code: Number, dtype: np.dtype) -> Value:
+    return like(constant(0), code).to(dtype)

@@ -7,40 +7,37 @@ pooled does.
 """
 
 import math
-from dataclasses import dataclass
+import operator
 
 import numpy as np
 
-from convpool.cpu import pool_kernels
-from convpool.cpu.axes import ceil_div, fitting_width, full_width
-from convpool.cpu.links import Links, Tables, counts, most_taps
-from convpool.cpu.staging import is_fit, staged_input, staged_output
+from convpool.cpu.axes import full_width
+from convpool.cpu.copying import copy
+from convpool.cpu.elementwise import apply, number
+from convpool.cpu.links import Links, counts, most_taps
+from convpool.cpu.pool_pass import MOST_VECTORS, Pass
+from convpool.cpu.staging import is_fit, scratch_like
+from convpool.cpu.sums import total
 from convpool.cpu.tiling import Shrink, Sizes, cut, is_balanced, shrink
 from convpool.geometry import AdaptiveAxis, Axis, Pooling
-from convpool.simd import INT, Span, Tile, View, recorder, run, runs, tiles
+from convpool.simd import INT, Tile, View, recorder, runs, tiles
 
-MOST_VECTORS = 4
 FEWEST_PLANES = 4  # with fewer than this in the lanes, rows and columns fill them better
+EXTRA_PASS = 4  # what a second pass costs, in taps
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One pooling over some of the axes h and w, with the axis `lanes` in the lanes."""
-
-    axes: str
-    lanes: str
-
-
-def passes(pool: Pooling, channels_last: bool, keep: str | None) -> list[Pass]:
-    """The forward passes. Rows go first, so that ties fall to the first cell in reading order."""
+def passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool) -> list[Pass]:
+    """In forward order. Rows go first, so that ties fall to the first cell in reading order."""
     planes = pool.channels if channels_last else pool.channels * pool.batch
-    if keep == "indices":  # these need both coordinates at once
-        return [Pass("hw", "c")]
-    if planes < FEWEST_PLANES:
-        return [Pass("w", "h"), Pass("h", "w")]
     rows, columns = most_taps(pool.height), most_taps(pool.width)
-    in_two = columns * pool.height.size / pool.height.outputs + rows + 8  # 8 for the extra pass
-    return [Pass("w", "c"), Pass("h", "c")] if in_two < rows * columns else [Pass("hw", "c")]
+    in_two = columns * pool.height.size / pool.height.outputs + rows + EXTRA_PASS
+    if keep == "indices":  # these need both coordinates at once
+        steps = [("hw", "c")]
+    elif planes < FEWEST_PLANES:
+        steps = [("w", "h"), ("h", "w")]
+    else:
+        steps = [("w", "c"), ("h", "c")] if in_two < rows * columns else [("hw", "c")]
+    return [Pass(axes, lanes, pool.mode, backward) for axes, lanes in steps]
 
 
 def choice_shapes(pool: Pooling, steps: list[Pass], channels_last: bool) -> list[dict[str, int]]:
@@ -67,6 +64,8 @@ def pool_tiles(
     backward: bool,
 ) -> str:
     """Record pooling from x to y or, if `backward`, from dy to dx."""
+    if pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw"):
+        return _average_planes(pool, source, target, backward)
     absolute = any(view.dtype == INT for view in choices)
     row_step = pool.width.size if absolute else most_taps(pool.width) if len(steps) == 1 else 1
     links = {
@@ -78,10 +77,12 @@ def pool_tiles(
 
     size = _tile_size(source, target, links, steps[0].lanes)
     cuts = {axis: runs(target.shape[axis], size[axis]) for axis in size if axis not in links}
-    cuts |= {axis: cut(link.targets, size[axis], link.interior) for axis, link in links.items()}
+    cuts |= {
+        axis: cut(link.targets, size[axis], link.far_from_edges) for axis, link in links.items()
+    }
     order = list(enumerate(steps))[:: -1 if backward else 1]
     for tile in tiles(cuts, parallel=True):
-        tables = {axis: link.tables(tile[axis]) for axis, link in links.items()}
+        tables = {axis: link.link(tile[axis]) for axis, link in links.items()}
         before = {**tile, **{axis: table.source for axis, table in tables.items()}}
         outputs = before if backward else tile
         current = source[before]
@@ -94,13 +95,34 @@ def pool_tiles(
             else:
                 divides = pool.mode == "avg" and index == len(steps) - 1
                 extra = _divisors(pool, outputs, target.dtype, backward) if divides else None
-            own_tables = {axis: tables[axis] for axis in step.axes}
-            _pool_pass(pool.mode, backward, result, current, extra, own_tables, step.lanes)
+            step.record(result, current, extra, tables)
             current, before = result, after
 
     how = "in one pass" if len(steps) == 1 else "axis by axis"
     lanes = "channels" if steps[0].lanes == "c" else "rows, then columns,"
     return f"{pool.mode} pooling {how}, {lanes} in the lanes"
+
+
+def _is_whole(axis: Axis | AdaptiveAxis) -> bool:
+    return axis.outputs == 1 and axis.window(0) == range(axis.size)
+
+
+def _average_planes(pool: Pooling, source: View, target: View, backward: bool) -> str:
+    """Global average pooling is a plain sum, and needs no planes side by side."""
+    cells = number(pool.divisor or pool.height.size * pool.width.size, target.dtype)
+    extent = {axis: target.shape[axis] for axis in "nc"}
+    steps = [Shrink("n"), Shrink("c", multiple=16 if target.strides["c"] == 1 else 1)]
+    size = shrink(extent, steps, lambda tile: is_balanced(extent, tile))
+    for tile in tiles({axis: runs(extent[axis], size[axis]) for axis in "nc"}, parallel=True):
+        means = (source if backward else target)[tile].only("nc")
+        if backward:
+            shares = scratch_like(means, "c")
+            apply(operator.truediv, shares, means, cells)
+            copy(target[tile], shares)
+        else:
+            total(means, source[tile])
+            apply(operator.truediv, means, means, cells)
+    return "avg pooling of whole planes, as a sum"
 
 
 def _axis(pool: Pooling, name: str) -> Axis | AdaptiveAxis:
@@ -122,70 +144,6 @@ def _divisors(pool: Pooling, outputs: Tile, dtype: np.dtype, inverse: bool) -> V
     divisors = np.where(divisors == 0, 1, divisors)  # an empty window's average is 0
     table = recorder().table("hw", (1 / divisors if inverse else divisors).astype(dtype))
     return table.only("".join(axis for axis in "hw" if table.shape[axis] > 1))
-
-
-def _pool_pass(
-    mode: str,
-    backward: bool,
-    out: View,
-    x: View,
-    extra: View | None,
-    tables: dict[str, Tables],
-    lanes: str,
-) -> None:
-    """`extra` holds the choices of max pooling, or the divisors of average pooling."""
-    x = staged_input(x, lanes)
-    with staged_output(out, lanes) as target:
-        if extra is None or mode == "avg":
-            _launch(mode, backward, target, x, extra, tables, lanes)
-        elif backward:
-            _launch(mode, backward, target, x, staged_input(extra, lanes), tables, lanes)
-        else:
-            with staged_output(extra, lanes) as choices:
-                _launch(mode, backward, target, x, choices, tables, lanes)
-
-
-def _launch(
-    mode: str,
-    backward: bool,
-    out: View,
-    x: View,
-    extra: View | None,
-    tables: dict[str, Tables],
-    lanes: str,
-) -> None:
-    width = fitting_width(out.shape[lanes], full_width(out))
-    block = pool_kernels.Block(min(ceil_div(out.shape[lanes], width), MOST_VECTORS), width)
-
-    # An axis that this pass does not pool is one more axis of planes; its table links 0 to 0.
-    others = sorted(
-        set(out.shape) - set(tables) - {lanes}, key=lambda axis: (-out.shape[axis], axis)
-    )
-    old, new = lanes + "".join(others), "vaAB"[: 1 + len(others)]
-    out, x = out.rename(old, new), x.rename(old, new).rename("hw", "HW")
-    extra = extra and extra.rename(old, new).rename("hw", "HW" if backward else "hw")
-    unit = Links(Axis(1, 1)).tables(Span(0, 1))
-    rows, columns = tables.get("h", unit), tables.get("w", unit)
-    links = (
-        rows.ends.rename("t", "h"),
-        rows.entries,
-        columns.ends.rename("t", "w"),
-        columns.entries.rename("e", "f"),
-    )
-
-    if mode == "avg":
-        run(
-            pool_kernels.spread if backward else pool_kernels.average,
-            out,
-            x,
-            extra,
-            *links,
-            block=block,
-        )
-    elif backward:
-        run(pool_kernels.route, out, x, extra, *links, block=block)
-    else:
-        run(pool_kernels.choose, out, x, extra, *links, block=block, largest=mode == "max")
 
 
 def _tile_size(source: View, target: View, links: dict[str, Links], lanes: str) -> Sizes:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from convpool.cpu.axes import full_width
-from convpool.cpu.cost import is_depthwise
-from convpool.cpu.staging import is_fit, staged_window
-from convpool.cpu.sweeps import Sweep
+from convpool.cpu.cost import is_depthwise, unfolds_columns
+from convpool.cpu.staging import is_fit, staged_copy, staged_window
+from convpool.cpu.sweeps import Phase, Sweep
 from convpool.cpu.tiling import Shrink, Sizes, cut, cut_around
 from convpool.simd import Run, Tile, View, recorder, runs
 
@@ -104,6 +105,14 @@ class Problem:
         # to the cache if those that it sums in turn are neighbours.
         worth_moving = self.x.shape["c"] >= 16 and self.x.shape[summed] > 1
         return staged_window(self.x, tile, self.sweeps, summed if worth_moving else lanes)
+
+    def windows(self, source: View, phases: Sequence[Phase], shape: Sizes, lanes: str) -> View:
+        """The windows of one phase's outputs, which have this `shape`, in an `input_tile`."""
+        rows, columns = self.sweeps["h"], self.sweeps["w"]
+        windows = columns.windows(source, "w", "j", phases[1], shape["w"])
+        if unfolds_columns(self.w, columns, lanes):
+            windows = staged_copy(windows, "w")
+        return rows.windows(windows, "h", "i", phases[0], shape["h"])
 
     def reads_in_place(self, lanes: str) -> bool:
         """Whether to pad only a thin rim. It pays where a copy costs as much as the arithmetic."""

@@ -1,4 +1,4 @@
-"""The micro-kernel of every convolution that keeps channels apart: depthwise layers and filters.
+"""The micro-kernel of every convolution that mixes few channels: depthwise layers and filters.
 
     out[u, t] = Σ over k and c of  x[u, t × stride + k × dilation, c] × w[k, c]
 
@@ -11,7 +11,7 @@ weights as outputs and the upstream gradient as the kernel.
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from convpool.cpu.axes import even_share, fitting_width, full_width
@@ -52,12 +52,13 @@ class Taps(NamedTuple):
     chunk: int
     ragged: bool  # whether some are left after the last whole chunk
     unrolled: int  # if not 0, the window is one chunk long and this wide, and needs no loop
+    mixes: bool  # whether it also sums over a few channels, along m
 
 
 Sums = dict[tuple[int, int, int], Variable]
 
 
-@kernel("utv utv upcv ukcv", fixed="v")
+@kernel("utv utv upcvm ukcvm", fixed="v")
 def _stencil(
     out: Array, start: Array | None, x: Array, w: Array, *, block: Block, taps: Taps, add: bool
 ) -> None:
@@ -67,7 +68,9 @@ def _stencil(
     with _each_block(out, block) as (u0, t0, v0):
         starts = [start.from_(u0, 0, v0)[0, 0, v] if start else zero for v in lanes]
         sums = {(u, t, v): Variable(starts[v]) for u, t, v in cells}
-        _add_window(sums, x.from_(u0, t0 * taps.stride, 0, v0), w.from_(u0, 0, 0, v0), block, taps)
+        with loop(w.shape[4]) if taps.mixes else nullcontext(0) as m:
+            inputs, weights = x.from_(u0, t0 * taps.stride, 0, v0, m), w.from_(u0, 0, 0, v0, m)
+            _add_window(sums, inputs, weights, block, taps)
 
         outputs = out.from_(u0, t0, v0)
         for (u, t, v), result in sums.items():
@@ -114,15 +117,15 @@ def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None
     for v in range(block.vectors):
         lanes = Lanes(v * block.width, block.width)
         if not (weights and broadcast):
-            weights = [w[0, k, 0, lanes] for k in range(taps.chunk)]
+            weights = [w[0, k, 0, lanes, 0] for k in range(taps.chunk)]
         for u, position in itertools.product(range(block.u), sorted(users)):
-            value = x[u, position, 0, lanes]
+            value = x[u, position, 0, lanes, 0]
             for t, k in users[position]:
                 sums[u, t, v].add_product(value, weights[k])
 
 
 def slide(out: View, windows: View, w: View, lanes: str, start: View | None = None) -> None:
-    """out = start + Σ over i and j of windows × w, with the axis g or w in the lanes."""
+    """out = start + Σ over c, i and j of windows × w, with the axis g or w in the lanes."""
     # Sliding down the image lets the loops run along its rows, which the prefetcher follows.
     streams = lanes == "w" or (windows.buffer.is_argument and out.shape["h"] > 1)
     down = streams or out.shape["w"] < min(out.shape["h"], 4)
@@ -146,7 +149,7 @@ def slide_over_gradient(sums: View, windows: View, dy: View, lanes: str) -> None
     """sums += Σ over n, h and w of windows × dy. With w in the lanes, they stay apart along l."""
     parts = whole_vectors(sums, windows, dy, "w") if lanes == "w" else [(sums, windows, dy)]
     for part in parts:
-        out, x, w = (_cast(view, "ihwlj" if lanes == "w" else "jwhgi") for view in part)
+        out, x, w = (_cast(view, "ihwlj" if lanes == "w" else "jwhgi", "CK") for view in part)
         most_sums, chunk = (11, 4) if recorder().machine.registers < 32 else (25, 6)
         t = even_share(out.shape["t"], most_sums)
         u = even_share(out.shape["u"], most_sums // t)
@@ -155,9 +158,9 @@ def slide_over_gradient(sums: View, windows: View, dy: View, lanes: str) -> None
             _launch(out[tile], None, x[tile], w, block, chunk, add=True)
 
 
-def _cast(view: View, axes: str) -> View:
-    """Give five axes the kernel's roles. The single channel in and out of a group disappears."""
-    return view.at(c=0, k=0).rename(axes, "tkcvu")
+def _cast(view: View, axes: str, channels: str = "mK") -> View:
+    """Give five axes the kernel's roles. Channels with a capital letter are looped over outside."""
+    return view.rename("ck" + axes, channels + "tkcvu")
 
 
 def _launch(
@@ -171,5 +174,12 @@ def _launch(
     x.shape["p"], x.strides["p"] = positions, pitch
     ragged = add or w.shape["k"] % chunk > 0
     small = not add and w.shape["k"] == chunk and chunk * w.shape["c"] <= 9
-    taps = Taps(stride, dilation, chunk, ragged, unrolled=w.shape["c"] if small else 0)
+    taps = Taps(
+        stride,
+        dilation,
+        chunk,
+        ragged,
+        unrolled=w.shape["c"] if small else 0,
+        mixes=w.shape.get("m", 1) > 1,
+    )
     run(_stencil, out, start, x, w, block=block, taps=taps, add=add)

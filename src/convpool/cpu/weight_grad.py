@@ -37,17 +37,16 @@ class _DirectSums(WeightSums):
 
     def accumulate(self, sums: View, bias_sums: View | None, tile: Tile) -> None:
         problem, lanes = self.problem, self.lanes
-        windows = problem.input_tile(tile, lanes, whole=lanes != "w", summed="w")
-        for axis, tap_axis in ("hi", "wj"):
-            sweep = problem.sweeps[axis]
-            windows = sweep.windows(windows, axis, tap_axis, sweep.phases[0], tile[axis].size)
+        source = problem.input_tile(tile, lanes, whole=lanes != "w", summed="w")
+        phases = [sweep.phases[0] for sweep in problem.sweeps.values()]
+        windows = problem.windows(source, phases, problem.y[tile].shape, lanes)
         dy = self._gradient_tile(tile)
 
         if bias_sums:
             columns = dy.shape["k"] if "p" in dy.shape else bias_sums.shape["k"]
             for panel, dy_panel in each_panel(dy, bias_sums.shape["k"], columns):
                 total(bias_sums[panel], dy_panel, add=True)
-        if cost.is_depthwise(problem.w):
+        if cost.uses_stencil(problem.w, lanes):
             slide_over_gradient(sums, windows, dy, lanes)
         else:
             multiply(sums, windows, dy, lanes, add=True)

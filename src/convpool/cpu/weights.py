@@ -9,10 +9,10 @@ from convpool.cpu.tiling import Sizes
 from convpool.simd import Tile, View, recorder, runs, tiles
 
 
-def prepare(w: View, lanes: str) -> View:
+def prepare(w: View, lanes: str, phased: bool) -> View:
     """Lay out all of the weights for these lanes, in a stage of their own, for all workers."""
     if lanes == "k":
-        prepared = pack(w, shared=True)
+        prepared = pack(w, shared=True, phased=phased)
     elif is_fit(w, lanes):
         return w
     else:
@@ -30,9 +30,10 @@ def allocate_panels(like: View, inner: Sizes, shared: bool = False) -> View:
     return recorder().allocate(like.dtype, shape, shared)
 
 
-def pack(w: View, shared: bool = False) -> View:
-    """A copy of `w` in panels."""
-    packed = allocate_panels(w, {a: w.shape[a] for a in w.order if a not in "gk"}, shared)
+def pack(w: View, shared: bool = False, phased: bool = False) -> View:
+    """A copy of `w` in panels. If `phased`, each use takes some taps, so taps are kept whole."""
+    order = "ijc" if phased else [axis for axis in w.order if axis not in "gk"]
+    packed = allocate_panels(w, {axis: w.shape[axis] for axis in order}, shared)
     width = packed.shape["k"]
     for tile in tiles({"g": runs(w.shape["g"], 1), "k": runs(w.shape["k"], width)}, shared):
         panel = panels_of(packed, tile).at(p=0)

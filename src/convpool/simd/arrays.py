@@ -70,8 +70,14 @@ class Array:
 
     def from_(self, *corner: Number) -> Array:
         """The part that starts at `corner`, like `x[i:, j:]`."""
-        part = self
+        moving: list[tuple[Number, Number]] = []
+        fixed: list[tuple[Number, Number]] = []
         for index, stride in zip(corner, self.strides, strict=False):
+            base, offset = index.as_sum or (index, 0) if isinstance(index, Value) else (0, index)
+            moving.append((base, stride))
+            fixed.append((offset, stride))
+        part = self
+        for index, stride in moving + fixed:
             if not any(isinstance(factor, int) and factor == 0 for factor in (index, stride)):
                 part = part.shift(index * stride)
         return part
@@ -108,8 +114,8 @@ class Array:
         lane_stride: Number = 0
         for index, stride in zip(indices, self.strides, strict=True):
             if isinstance(index, Lanes):
-                index, width, lane_stride = index.start, index.width, stride
-            corner.append(index)
+                width, lane_stride = index.width, stride
+            corner.append(index.start if isinstance(index, Lanes) else index)
         return self.from_(*corner), width, lane_stride
 
     def _load(self, width: int) -> Value:

@@ -51,7 +51,7 @@ def host() -> Machine:
     machine = choices[name]
     if name == widest or not triple.startswith("x86_64"):
         machine = replace(machine, cpu=llvm.get_host_cpu_name(), features=features.flatten())
-    caches = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch does not report them
+    caches: dict = getattr(torch.cpu, "get_capabilities", dict)()  # not in older PyTorch
     return replace(
         machine,
         triple=triple,

@@ -91,14 +91,13 @@ def _launcher() -> tuple[Callable[[int, bytes], None], list[Code]]:
 class _Scratch(threading.local):
     """Each Python thread keeps its scratch memory, because fresh pages cost more than a kernel."""
 
-    size = 0
-    address = 0
-    memory: np.ndarray | None = None
+    held: tuple[int, int, np.ndarray | None] = 0, 0, None
 
-    def resize(self, size: int) -> None:
-        self.size, self.memory = 0, None
-        self.memory = np.empty(size + PAGE, np.uint8)
-        self.size, self.address = size, -(-self.memory.ctypes.data // PAGE) * PAGE
+
+def _allocate(size: int) -> tuple[int, int, np.ndarray]:
+    """The size, an address on a page's edge, and the array that owns the memory."""
+    memory = np.empty(size + PAGE, np.uint8)
+    return size, -(-memory.ctypes.data // PAGE) * PAGE, memory
 
 
 _scratch = _Scratch()
@@ -120,8 +119,9 @@ class Program:
         self.needs = needs + launcher_code
 
     def __call__(self, *addresses: int) -> None:
-        if _scratch.size < self.scratch_bytes:
-            _scratch.resize(self.scratch_bytes)
-        self._launch(self._tape_address, self._regions(0, _scratch.address, *addresses))
-        if self.scratch_bytes > LARGEST_KEPT_SCRATCH:
-            _scratch.resize(0)
+        size, address, _ = _scratch.held
+        if size < self.scratch_bytes:
+            size, address, _ = held = _allocate(self.scratch_bytes)
+            if size <= LARGEST_KEPT_SCRATCH:
+                _scratch.held = held
+        self._launch(self._tape_address, self._regions(0, address, *addresses))

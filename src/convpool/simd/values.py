@@ -72,6 +72,8 @@ class Value:
     def __init__(self, type: Type, name: str) -> None:
         self.type = type
         self.name = name
+        # Known for an index such as i + 1, so that neighbouring addresses can share their base.
+        self.as_sum: tuple[Value, int] | None = None
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -86,7 +88,11 @@ class Value:
         return Value(result, instruction(f"{operation} {a}, {b.name}"))
 
     def __add__(self, other: Number) -> Value:
-        return self._combine(other, "fadd", "add")
+        result = self._combine(other, "fadd", "add")
+        if isinstance(other, int) and self.type == Type(INT):
+            base, offset = self.as_sum or (self, 0)
+            result.as_sum = base, offset + other
+        return result
 
     def __sub__(self, other: Number) -> Value:
         return self._combine(other, "fsub", "sub")
