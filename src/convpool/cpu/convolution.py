@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from convpool.cpu import cost, direct, weight_grad, winograd
 from convpool.cpu.problem import Problem
-from convpool.simd import View, stages_only_if
+from convpool.simd import View
 
 ALGORITHMS = ("auto", "direct", "winograd")
 
@@ -23,9 +23,7 @@ def convolve_weight_grad(problem: Problem, db: View | None, algorithm: str) -> s
     """Record the steps that fill `problem.w` and `db`, where `problem.y` is the gradient."""
     choice = _choose(problem := problem.simplified(), algorithm, weight_grad=True)
     if choice.winograd:
-        doubtful = winograd.weight_grad(problem, db)
-        with stages_only_if(doubtful):
-            weight_grad.weight_grad(problem, db, choice.lanes)
+        winograd.weight_grad(problem, db)
     else:
         weight_grad.weight_grad(problem, db, choice.lanes)
     return choice.description

@@ -12,7 +12,7 @@ from convpool.cpu.staging import is_fit, staged_input, staged_output
 from convpool.cpu.stencil import slide
 from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.cpu.weights import pack, panels_of, prepare
-from convpool.simd import Tile, View, recorder, tiles
+from convpool.simd import Span, Tile, View, recorder, round_up, runs, tiles
 
 
 def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
@@ -28,11 +28,20 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
     for tile in tiles(problem.cuts(size, lanes, "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and size["g"] == y.shape["g"]):
             source = problem.input_tile(tile, lanes, whole, summed="c")
-        start = bias and staged_input(bias[tile], lanes, whole)
-        with staged_output(y[tile], lanes, whole) as target:
-            _convolve_tile(
-                problem, target, source, _tile_of(weights, tile, lanes, phased), start, lanes
-            )
+        first, count = tile["k"]
+        for channels in tiles({"k": runs(count, _channels_at_once(problem, lanes, count))}):
+            part = {**tile, "k": Span(channels["k"].start + first, channels["k"].size)}
+            start = bias and staged_input(bias[part], lanes, whole)
+            with staged_output(y[part], lanes, whole) as target:
+                taps = _tile_of(weights, part, lanes, phased)
+                _convolve_tile(problem, target, source, taps, start, lanes)
+
+
+def _channels_at_once(problem: Problem, lanes: str, count: int) -> int:
+    """Results that have to be transposed go out a few panels at a time, while they are in cache."""
+    if lanes == "k" and not problem.y.contiguous_along("k"):
+        return min(count, round_up(32, panel_width(problem.extent["k"], full_width(problem.w))))
+    return count
 
 
 def _tile_of(weights: View, tile: Tile, lanes: str, phased: bool) -> View:
@@ -71,8 +80,9 @@ def _convolve_tile(
 def _tile_size(problem: Problem, lanes: str) -> Sizes:
     """The largest tile whose scratch stays in cache, and that keeps all workers busy."""
     extent, w = problem.extent, problem.w
-    budget = problem.budget
+    budget = recorder().machine.l2_bytes // 4
     staged = not is_fit(problem.y, lanes, lanes in "kn")
+    at_once = _channels_at_once(problem, lanes, extent["k"])
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)
 
@@ -88,7 +98,7 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
         return shrink(extent, [channels], weights_fit)
 
     def is_good(tile: Sizes) -> bool:
-        scratch = problem.input_bytes(tile) + staged * problem.output_bytes(tile)
+        scratch = problem.input_bytes(tile) + staged * problem.output_bytes({**tile, "k": at_once})
         return scratch <= budget and is_balanced(extent, tile)
 
     tile = shrink(extent, problem.pixel_shrinks(lanes), is_good)

@@ -4,6 +4,7 @@ Only the examples' shapes, strides and dtype are read. The program is then calle
 of each tensor, in the same order, and 0 for one that is absent.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -74,7 +75,10 @@ def plan_conv_weight_grad(
         gradient = _images(dy, conv.output_shape, conv.groups, "k")
         problem = Problem(source, _weights(dw, conv), gradient, sweeps(conv))
         bias = _bias(db, conv.out_channels, conv.groups)
-        return program.program(convolve_weight_grad(problem, bias, algorithm))
+        planned = program.program(convolve_weight_grad(problem, bias, algorithm))
+    examples = [t if t is None else meta_like(t) for t in (x, dy, dw, db)]
+    planned.fallback = functools.cache(lambda: plan_conv_weight_grad(conv, *examples, "direct"))  # type: ignore[call-arg, arg-type]
+    return planned
 
 
 def plan_pool(
@@ -118,6 +122,11 @@ def _plan_pool(
         program = record.program(pooling.pool_tiles(pool, x, y, steps, choices, backward))
     program.kept_bytes = kept.size * kept.dtype.itemsize
     return program
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    """An example that does not keep a real tensor's memory alive."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def sweeps(conv: Convolution) -> dict[str, Sweep]:

@@ -11,7 +11,7 @@ from convpool.cpu.cost import is_depthwise, unfolds_columns
 from convpool.cpu.staging import is_fit, staged_copy, staged_window
 from convpool.cpu.sweeps import Phase, Sweep
 from convpool.cpu.tiling import Shrink, Sizes, cut, cut_around
-from convpool.simd import Run, Tile, View, recorder, runs
+from convpool.simd import Run, Tile, View, runs
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,6 @@ class Problem:
     @property
     def extent(self) -> Sizes:
         return {**{axis: self.y.shape[axis] for axis in "nghwk"}, "c": self.x.shape["c"]}
-
-    @property
-    def budget(self) -> int:
-        """The bytes that a tile may take: part of the second-level cache."""
-        return recorder().machine.l2_bytes // (4 if is_depthwise(self.w) else 2)
 
     def input_bytes(self, tile: Sizes) -> int:
         cells = math.prod(sweep.cells_read(tile[axis]) for axis, sweep in self.sweeps.items())

@@ -15,14 +15,16 @@ from convpool.cpu.sums import total
 from convpool.cpu.tiling import Sizes, is_balanced, shrink
 from convpool.cpu.weight_sums import WeightSums
 from convpool.cpu.weights import pack
-from convpool.simd import Tile, View
+from convpool.simd import Tile, View, recorder
 
 
 def weight_grad(problem: Problem, db: View | None, lanes: str) -> None:
     per_pair = {axis: problem.w.shape[axis] for axis in "ij"}
     if lanes in "wn":  # the lanes hold different pixels, and their sums stay apart until the end
         per_pair["l"] = full_width(problem.w)
-    _DirectSums(problem, db, lanes, per_pair, problem.budget).record()
+    # The product loads and stores its sums once a tile, so it gains from larger tiles.
+    budget = recorder().machine.l2_bytes // (4 if cost.uses_stencil(problem.w, lanes) else 2)
+    _DirectSums(problem, db, lanes, per_pair, budget).record()
 
 
 class _DirectSums(WeightSums):
@@ -30,7 +32,7 @@ class _DirectSums(WeightSums):
         problem = self.problem
 
         def is_good(tile: Sizes) -> bool:
-            fits = problem.input_bytes(tile) + problem.output_bytes(tile) <= problem.budget
+            fits = problem.input_bytes(tile) + problem.output_bytes(tile) <= self.sums_budget
             return fits and (not balanced or is_balanced(problem.extent, tile))
 
         return shrink(block, problem.pixel_shrinks(self.lanes), is_good)

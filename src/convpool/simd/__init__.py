@@ -8,7 +8,7 @@ arrays; it is recorded once and replayed natively on all threads (views, loops, 
 from convpool.simd.arrays import Array, Lanes
 from convpool.simd.control import Variable, cover, loop, when
 from convpool.simd.kernels import common_shape, kernel
-from convpool.simd.loops import Run, only_if, repeat, run, runs, stages_only_if, tiles
+from convpool.simd.loops import Run, only_if, repeat, run, runs, tiles
 from convpool.simd.machine import Machine, host
 from convpool.simd.recorder import Recorder, dense, recorder, round_up
 from convpool.simd.runtime import Program
@@ -68,7 +68,6 @@ __all__ = [
     "runs",
     "select",
     "shuffle",
-    "stages_only_if",
     "tiles",
     "when",
 ]

@@ -48,7 +48,7 @@ def write(body: Body, arguments: int, machine: Machine) -> str:
     return "\n".join(
         [
             *code.declarations,
-            f"define i1 @run({', '.join(map(str, parameters))}) nounwind {width} {{",
+            f"define zeroext i1 @run({', '.join(map(str, parameters))}) nounwind {width} {{",
             *code.variables,
             *code.lines,
             f"ret {constant(0, BOOL) if result is None else result}",

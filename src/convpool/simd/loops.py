@@ -104,17 +104,6 @@ def only_if(flag: View) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def stages_only_if(flag: View) -> Iterator[None]:
-    """The same for whole stages, with a flag that the workers share."""
-    program = recorder()
-    program.barrier()
-    program.skip_stages = _is_zero.step(flag)
-    yield
-    program.barrier()
-    program.skip_stages = None
-
-
 @kernel("i")
 def _is_zero(flag: Array) -> Value:
     return flag[0].equals(0)

@@ -12,13 +12,20 @@ import numpy as np
 
 from convpool.simd.compiler import Code
 from convpool.simd.machine import Machine, host
-from convpool.simd.runtime import ABSOLUTE, FIRST_ARGUMENT, PAGE, SCRATCH, Program
+from convpool.simd.runtime import (
+    ABSOLUTE,
+    ALARM,
+    FIRST_ARGUMENT,
+    MOST_COUNTERS,
+    PAGE,
+    SCRATCH,
+    Program,
+)
 from convpool.simd.values import INT
 from convpool.simd.views import Buffer, Counter, Moving, View
 
-PRIVATE = -1  # the region of SCRATCH that is the running worker's own
+PRIVATE, SHARED = -1, -2  # the parts of SCRATCH: each worker's own, and then what they share
 CACHE_LINE = 64
-MOST_COUNTERS = 64
 
 
 @dataclass
@@ -45,16 +52,17 @@ class Recorder:
         self.machine = machine or host()
         self.workers = workers
         self.worker = Moving(0, ((Counter(0, workers), 1),))
-        self.counters = View(Buffer(PRIVATE, 0, MOST_COUNTERS, INT), 0, {"i": 1}, {"i": 1})
+        self.counters = View(Buffer(PRIVATE, 0, ALARM, INT), 0, {"i": 1}, {"i": 1})
         self.counters_used = 1
+        # A kernel that sets this has the program's fallback run afterwards.
+        self.alarm = View(Buffer(SCRATCH, ALARM * INT.itemsize, 1, INT), 0, {}, {})
         self.tasks = 0  # how many have been dealt to the workers in this stage
-        self.skip_stages: Step | None = None  # stages end at once if this returns true
         self._arguments = 0
         self._stages: list[tuple[int, Block]] = []
         self._block = Block()
         self._steps = self._block.body
         self._needs: dict[int, object] = {}
-        self._used = {PRIVATE: MOST_COUNTERS * INT.itemsize, SCRATCH: 0}
+        self._used = {PRIVATE: MOST_COUNTERS * INT.itemsize, SHARED: 0}
         self._peak = dict(self._used)
 
     def __enter__(self) -> Recorder:
@@ -84,7 +92,7 @@ class Recorder:
 
         Each worker has its own, until the enclosing loop ends, unless it is `shared`.
         """
-        region = SCRATCH if shared else PRIVATE
+        region = SHARED if shared else PRIVATE
         strides, length = {}, 1
         for axis, size in reversed(list(shape.items())):
             # Rows that lie a large power of two apart would all compete for one cache set.
@@ -99,10 +107,10 @@ class Recorder:
     @contextmanager
     def temporaries(self) -> Iterator[None]:
         """Shared scratch that is allocated within is free again afterwards, in a new stage."""
-        used = self._used[SCRATCH]
+        used = self._used[SHARED]
         yield
         self.barrier()
-        self._used[SCRATCH] = used
+        self._used[SHARED] = used
 
     def add(self, step: Step) -> None:
         self._steps.append(step)
@@ -126,7 +134,6 @@ class Recorder:
     def barrier(self) -> None:
         """End a stage: what follows starts when every worker has finished what came before."""
         if self._block.body:
-            self._block.skip = self.skip_stages
             self._stages.append((min(self.workers, max(self.tasks, 1)), self._block))
         self._block, self.tasks = Block(), 0
         self._steps = self._block.body
@@ -139,7 +146,7 @@ class Recorder:
             first = len(tape)
             self._write_block(tape, stage)
             tape[2 + 3 * index : 5 + 3 * index] = workers, first, len(tape)
-        scratch_bytes = private * self.workers + self._peak[SCRATCH]
+        scratch_bytes = private * self.workers + self._peak[SHARED]
         program = Program(tape, self._arguments, scratch_bytes, list(self._needs.values()))
         program.description = description
         return program
@@ -169,8 +176,8 @@ class Recorder:
         offset = view.offset * view.dtype.itemsize + view.buffer.offset
         if region == PRIVATE:
             region, offset = SCRATCH, offset + self.worker * private_bytes
-        elif region == SCRATCH:
-            offset = offset + private_bytes * self.workers
+        elif region == SHARED:
+            region, offset = SCRATCH, offset + private_bytes * self.workers
         if not isinstance(offset, Moving):
             return [region, offset, 0]
         terms = [word for counter, step in offset.steps if step for word in (counter.slot, step)]

@@ -28,7 +28,9 @@ from convpool.simd.control import Variable, as_long_as, loop, when
 from convpool.simd.machine import host
 from convpool.simd.values import INT, Value, constant, select
 
-ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # the regions that an operand can lie in
+ABSOLUTE, SCRATCH, FIRST_ARGUMENT = range(3)  # the regions that an operand can lie in
+MOST_COUNTERS = 64  # they open each worker's scratch
+ALARM = MOST_COUNTERS - 1  # the first worker's last counter, which all may set
 MOST_OPERANDS = 16
 PAGE = 4096
 LARGEST_KEPT_SCRATCH = 256 << 20
@@ -61,8 +63,10 @@ def _address(operand: Array, regions: Array, counters: Array) -> Value:
     return address.value
 
 
-def _launch(work: Code, tape_address: Value, regions_address: Value) -> None:
-    """Run the stages in turn. Each ends when all of its workers have."""
+def _launch(work: Code, tape_address: Value, regions_address: Value) -> Value:
+    """Run the stages in turn, each until all of its workers are done. Returns the alarm."""
+    counters = Array.at_address(Array.at_address(regions_address, INT)[SCRATCH], INT)
+    counters[ALARM] = 0
     tape, job = Array.at_address(tape_address, INT), Array.on_stack(4, INT)
     job[0], job[1] = tape_address, regions_address
     zero, one, function = constant(0), constant(1), constant(work.address)
@@ -72,6 +76,7 @@ def _launch(work: Code, tape_address: Value, regions_address: Value) -> None:
             call(constant(_torch_parallel_for()), [zero, workers, one, function, job.address])
         with when(workers <= 1):
             call(function, [zero, one, job.address])
+    return counters[ALARM] > 0
 
 
 def _torch_parallel_for() -> int:
@@ -81,11 +86,14 @@ def _torch_parallel_for() -> int:
 
 
 @functools.cache
-def _launcher() -> tuple[Callable[[int, bytes], None], list[Code]]:
+def _launcher() -> tuple[Callable[[int, bytes], bool], list[Code]]:
     work = Code(_work, 3, host())
     launch = Code(functools.partial(_launch, work), 2, host())
     # ctypes lets go of the GIL for the length of the call.
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(launch.address), [work, launch]
+    return ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p)(launch.address), [
+        work,
+        launch,
+    ]
 
 
 class _Scratch(threading.local):
@@ -107,6 +115,7 @@ class Program:
     """Call it with the address of each argument. Any number of threads may do so at once."""
 
     description = ""  # which kernels it runs, and why
+    fallback: Callable[[], "Program"]  # what to run afterwards if a kernel sets the alarm
     kept_bytes = 0  # the size of a buffer that it fills for a later program
 
     def __init__(self, tape: list[int], arguments: int, scratch_bytes: int, needs: list) -> None:
@@ -124,4 +133,5 @@ class Program:
             size, address, _ = held = _allocate(self.scratch_bytes)
             if size <= LARGEST_KEPT_SCRATCH:
                 _scratch.held = held
-        self._launch(self._tape_address, self._regions(0, address, *addresses))
+        if self._launch(self._tape_address, self._regions(0, address, *addresses)):
+            self.fallback()(*addresses)

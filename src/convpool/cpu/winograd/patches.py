@@ -39,10 +39,10 @@ def cycles(problem: Problem, weight_grad: bool) -> float:
 
 def pixel_tile(problem: Problem, block: Sizes, balanced: bool) -> Sizes:
     def is_good(tile: Sizes) -> bool:
-        fits = tile["g"] == 1 and count_patches(tile) <= MOST_PATCHES
+        fits = count_patches(tile) <= MOST_PATCHES
         return fits and (not balanced or is_balanced(problem.extent, tile))
 
-    steps = [Shrink("g"), Shrink("n"), Shrink("h", 8, 4), Shrink("w", 24, 4), Shrink("h", 4, 4)]
+    steps = [Shrink("n"), Shrink("h", 4, 4), Shrink("w", 24, 4)]
     return shrink({**block, "g": 1}, steps, is_good)
 
 

@@ -3,10 +3,7 @@
 The gradient of the 36 transformed weights is summed over all patches, and transformed back once.
 """
 
-from dataclasses import dataclass
-
 from convpool.cpu.copying import copy
-from convpool.cpu.elementwise import fill
 from convpool.cpu.problem import Problem
 from convpool.cpu.product import each_panel, multiply
 from convpool.cpu.staging import clear_once, is_fit, scratch_like
@@ -25,27 +22,18 @@ from convpool.cpu.winograd.patches import (
     transformed_input,
     whole_patches,
 )
-from convpool.simd import INT, Tile, View, recorder, repeat, runs, tiles
+from convpool.simd import Tile, View, recorder, runs, tiles
 
 # Beyond the second-level cache, since smaller blocks would transform each pixel more often.
 SUMS_BUDGET = 3 << 20
 
 
-def weight_grad(problem: Problem, db: View | None) -> View:
-    """Returns a flag, which is raised if the result must be computed again, directly."""
-    program = recorder()
-    doubtful = program.allocate(INT, {}, shared=True)
-    with repeat([1], parallel=True):
-        fill(doubtful)
-    program.barrier()
-    _WinogradSums(problem, db, "k", POINTS, SUMS_BUDGET, doubtful).record()
-    return doubtful
+def weight_grad(problem: Problem, db: View | None) -> None:
+    """Sets the program's alarm if the result must be computed again, directly."""
+    _WinogradSums(problem, db, "k", POINTS, SUMS_BUDGET).record()
 
 
-@dataclass
 class _WinogradSums(WeightSums):
-    doubtful: View
-
     def order_of_sums(self) -> str:
         return "qgijck"
 
@@ -81,5 +69,5 @@ class _WinogradSums(WeightSums):
             total(sums.at(q=0), sums.part("q", 1, sums.shape["q"] - 1), add=True)
         result = scratch_like(dw, "k")
         transforms.transform(transforms.tap_gradients, result, sums.at(q=0), "gck")
-        flag_doubtful_taps(self.doubtful, result)
+        flag_doubtful_taps(recorder().alarm, result)
         copy(dw, result)
