@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from convpool.cpu import pooling
+from convpool.cpu import pool_scatter, pooling
 from convpool.cpu.convolution import convolve, convolve_weight_grad
 from convpool.cpu.input_grad import input_grad
 from convpool.cpu.problem import Problem
@@ -119,7 +119,10 @@ def _plan_pool(
             View(kept.buffer, sum(lengths[:i]), shape, dense(shape))
             for i, shape in enumerate(layouts)
         ]
-        program = record.program(pooling.pool_tiles(pool, x, y, steps, choices, backward))
+        if backward and keep == "choices" and pool_scatter.is_faster(pool, channels_last):
+            program = record.program(pool_scatter.scatter(pool, x, y, choices, channels_last))
+        else:
+            program = record.program(pooling.pool_tiles(pool, x, y, steps, choices, backward))
     program.kept_bytes = kept.size * kept.dtype.itemsize
     return program
 

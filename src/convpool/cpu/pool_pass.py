@@ -97,7 +97,7 @@ def _size(pattern: Pattern) -> int:
 
 
 def _from_zero(pattern: Pattern) -> tuple[Pattern, int]:
-    """The pattern with its first source at 0, so that all tiles share its code; and where it was."""
+    """The pattern with its first source at 0, so that tiles share its code; and where that was."""
     first = min(source for links in pattern.links for source, _ in links)
     moved = tuple(
         tuple((source - first, code) for source, code in links) for links in pattern.links

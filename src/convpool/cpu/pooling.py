@@ -36,7 +36,8 @@ def passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool)
     elif planes < FEWEST_PLANES:
         steps = [("w", "h"), ("h", "w")]
     else:
-        steps = [("w", "c"), ("h", "c")] if in_two < rows * columns else [("hw", "c")]
+        large = rows * columns > min(in_two, 256)  # a huge window is also best read row by row
+        steps = [("w", "c"), ("h", "c")] if large else [("hw", "c")]
     return [Pass(axes, lanes, pool.mode, backward) for axes, lanes in steps]
 
 

@@ -64,7 +64,9 @@ class WeightSums(ABC):
         def fits(block: Sizes) -> bool:
             return per_pair * math.prod(block[axis] for axis in channels) <= self.sums_budget
 
-        if fits(extent):
+        # Adding up every worker's sums is work too, if they outnumber the pixels.
+        all_sums = per_pair * math.prod(channels.values()) * recorder().workers
+        if fits(extent) and all_sums <= 2 * self.problem.input_bytes(extent) + (64 << 10):
             return extent
         # Blocks stay about square, so that the pixels are copied as few times as can be.
         multiples = {"k": panel_width(extent["k"], width) if self.lanes == "k" else 4, "c": 1}
