@@ -2,6 +2,7 @@
 
 from convpool import models, nn, reference
 from convpool.geometry import GeometryError
+from convpool.nn.acceleration import accelerate
 from convpool.ops import (
     adaptive_avg_pool2d,
     adaptive_max_pool2d,
@@ -16,6 +17,7 @@ from convpool.ops import (
 
 __all__ = [
     "GeometryError",
+    "accelerate",
     "adaptive_avg_pool2d",
     "adaptive_max_pool2d",
     "avg_pool2d",
