@@ -2,6 +2,7 @@
 
 from convpool.cpu.convolution import ALGORITHMS
 from convpool.cpu.memory import allocate
+from convpool.cpu.network import NetworkPlan
 from convpool.cpu.peak import peak_flops
 from convpool.cpu.plans import (
     plan_conv,
@@ -14,6 +15,7 @@ from convpool.simd import Program
 
 __all__ = [
     "ALGORITHMS",
+    "NetworkPlan",
     "Program",
     "allocate",
     "peak_flops",

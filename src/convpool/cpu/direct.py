@@ -11,7 +11,7 @@ from convpool.cpu.product import multiply, panel_width
 from convpool.cpu.staging import is_fit, staged_input, staged_output
 from convpool.cpu.stencil import slide
 from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
-from convpool.cpu.weights import pack, panels_of, prepare
+from convpool.cpu.weights import is_used_once, pack, panels_of, prepare
 from convpool.simd import Span, Tile, View, recorder, round_up, runs, tiles
 
 
@@ -21,10 +21,9 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
     whole = lanes in "kn"  # these are rounded up to whole vectors; the others overlap
     size = _tile_size(problem, lanes)
 
-    # If one tile holds all the pixels, each weight is used once, and best packed on the spot.
     one_tile = all(size[axis] == y.shape[axis] for axis in "nhw")
     phased = any(sweep.period > 1 for sweep in problem.sweeps.values())
-    weights = w if one_tile else prepare(w, lanes, phased)
+    weights = w if is_used_once(w, y, size) else prepare(w, lanes, phased)
     for tile in tiles(problem.cuts(size, lanes, "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and size["g"] == y.shape["g"]):
             source = problem.input_tile(tile, lanes, whole, summed="c")
@@ -35,6 +34,7 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
             with staged_output(y[part], lanes, whole) as target:
                 taps = _tile_of(weights, part, lanes, phased)
                 _convolve_tile(problem, target, source, taps, start, lanes)
+            problem.finish(part)
 
 
 def _channels_at_once(problem: Problem, lanes: str, count: int) -> int:
@@ -81,7 +81,7 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
     """The largest tile whose scratch stays in cache, and that keeps all workers busy."""
     extent, w = problem.extent, problem.w
     budget = recorder().machine.l2_bytes // 4
-    staged = not is_fit(problem.y, lanes, lanes in "kn")
+    staged = problem.epilogue is not None or not is_fit(problem.y, lanes, lanes in "kn")
     at_once = _channels_at_once(problem, lanes, extent["k"])
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)

@@ -33,12 +33,11 @@ def input_grad(
     for rows, columns in list(itertools.product(_zones(conv.height), _zones(conv.width)))[1:]:
         if rows and columns:
             recorder().barrier()
-            with recorder().temporaries():
-                shape = {**dx.shape, "h": len(rows), "w": len(columns)}
-                strip = recorder().allocate(dx.dtype, {a: shape[a] for a in dx.order}, shared=True)
-                spread(strip, rows, columns, None, "direct")
-                recorder().barrier()
-                _fold(dx, strip, rows, columns, conv.padding_mode)
+            shape = {**dx.shape, "h": len(rows), "w": len(columns)}
+            strip = recorder().allocate(dx.dtype, {a: shape[a] for a in dx.order}, shared=True)
+            spread(strip, rows, columns, None, "direct")
+            recorder().barrier()
+            _fold(dx, strip, rows, columns, conv.padding_mode)
     return description
 
 

@@ -35,7 +35,7 @@ class Piece(NamedTuple):
         entries = [entry for found in self.lists for entry in found] or [(0, 0)]
         ends = list(itertools.accumulate(map(len, self.lists), initial=0))
         table = recorder().table
-        return table("tx", np.array([ends[:-1], ends[1:]]).T), table("ex", np.array(entries))
+        return table("tx", np.column_stack([ends[:-1], ends[1:]])), table("ex", np.array(entries))
 
 
 class Linked(NamedTuple):

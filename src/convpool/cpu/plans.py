@@ -11,13 +11,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from convpool.cpu import pool_scatter, pooling
+from convpool.cpu import pooling
 from convpool.cpu.convolution import convolve, convolve_weight_grad
 from convpool.cpu.input_grad import input_grad
 from convpool.cpu.problem import Problem
 from convpool.cpu.sweeps import Sweep
 from convpool.geometry import Convolution, Pooling
-from convpool.simd import Program, Recorder, View, dense, recorder
+from convpool.simd import Program, Recorder, View, recorder
 
 DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
@@ -37,7 +37,7 @@ def plan_conv(
     y: torch.Tensor,
     algorithm: str = "auto",
 ) -> Program:
-    with _recorder_for(conv) as program:
+    with Recorder(threads_for(operations(conv))) as program:
         source = _images(x, conv.input_shape, conv.groups, "c")
         weights, start = _weights(w, conv), _bias(bias, conv.out_channels, conv.groups)
         target = _images(y, conv.output_shape, conv.groups, "k")
@@ -55,7 +55,7 @@ def plan_conv_input_grad(
     algorithm: str = "auto",
 ) -> Program:
     """With a bias, this is a transposed convolution."""
-    with _recorder_for(conv) as program:
+    with Recorder(threads_for(operations(conv))) as program:
         source = _images(dy, conv.output_shape, conv.groups, "c")
         weights, start = _weights(w, conv), _bias(bias, conv.in_channels, conv.groups)
         target = _images(dx, conv.input_shape, conv.groups, "k")
@@ -70,7 +70,7 @@ def plan_conv_weight_grad(
     db: torch.Tensor | None,
     algorithm: str = "auto",
 ) -> Program:
-    with _recorder_for(conv) as program:
+    with Recorder(threads_for(operations(conv))) as program:
         source = _images(x, conv.input_shape, conv.groups, "c")
         gradient = _images(dy, conv.output_shape, conv.groups, "k")
         problem = Problem(source, _weights(dw, conv), gradient, sweeps(conv))
@@ -109,21 +109,13 @@ def _plan_pool(
     backward: bool,
 ) -> Program:
     shapes = [pool.input_shape, pool.output_shape][:: -1 if backward else 1]
-    with recorder_for(OPERATIONS_PER_ELEMENT * sum(map(math.prod, shapes))) as record:
+    with Recorder(threads_for(operations(pool))) as record:
         x, y = _argument(source, "nchw", shapes[0]), _argument(target, "nchw", shapes[1])
-        steps = pooling.passes(pool, channels_last, keep, backward)
-        layouts = pooling.choice_shapes(pool, steps, channels_last) if keep else []
-        lengths = [math.prod(layout.values()) for layout in layouts]
-        kept = record.argument(pooling.choice_type(pool, steps, keep), {"i": sum(lengths)}, [1])
-        choices = [
-            View(kept.buffer, sum(lengths[:i]), shape, dense(shape))
-            for i, shape in enumerate(layouts)
-        ]
-        if backward and keep == "choices" and pool_scatter.is_faster(pool, channels_last):
-            program = record.program(pool_scatter.scatter(pool, x, y, choices, channels_last))
-        else:
-            program = record.program(pooling.pool_tiles(pool, x, y, steps, choices, backward))
-    program.kept_bytes = kept.size * kept.dtype.itemsize
+        dtype, length = pooling.choices_layout(pool, channels_last, keep)
+        kept = record.argument(dtype, {"i": length}, [1])
+        how = pooling.record_pooling(pool, x, y, kept if keep else None, channels_last, backward)
+        program = record.program(how)
+    program.kept_bytes = length * dtype.itemsize
     return program
 
 
@@ -137,14 +129,14 @@ def sweeps(conv: Convolution) -> dict[str, Sweep]:
     return {"h": Sweep.forward(conv.height, mode), "w": Sweep.forward(conv.width, mode)}
 
 
-def recorder_for(operations: int) -> Recorder:
-    return Recorder(workers=max(1, min(torch.get_num_threads(), operations // LEAST_WORK)))
+def threads_for(operations: int) -> int:
+    return max(1, min(torch.get_num_threads(), operations // LEAST_WORK))
 
 
-def _recorder_for(conv: Convolution) -> Recorder:
-    inputs, outputs = math.prod(conv.input_shape), math.prod(conv.output_shape)
-    moves = OPERATIONS_PER_ELEMENT * (inputs + outputs)
-    return recorder_for(outputs * math.prod(conv.weight_shape[1:]) + moves)
+def operations(geometry: Convolution | Pooling) -> int:
+    inputs, outputs = math.prod(geometry.input_shape), math.prod(geometry.output_shape)
+    taps = math.prod(geometry.weight_shape[1:]) if isinstance(geometry, Convolution) else 0
+    return outputs * taps + OPERATIONS_PER_ELEMENT * (inputs + outputs)
 
 
 def _argument(tensor: torch.Tensor, axes: str, shape: Sequence[int]) -> View:

@@ -11,6 +11,7 @@ import operator
 
 import numpy as np
 
+from convpool.cpu import pool_scatter
 from convpool.cpu.axes import full_width
 from convpool.cpu.copying import copy
 from convpool.cpu.elementwise import apply, number
@@ -20,13 +21,45 @@ from convpool.cpu.staging import is_fit, scratch_like
 from convpool.cpu.sums import total
 from convpool.cpu.tiling import Shrink, Sizes, cut, is_balanced, shrink
 from convpool.geometry import AdaptiveAxis, Axis, Pooling
-from convpool.simd import INT, Tile, View, recorder, runs, tiles
+from convpool.simd import INT, Tile, View, dense, recorder, runs, tiles
 
 FEWEST_PLANES = 4  # with fewer than this in the lanes, rows and columns fill them better
 EXTRA_PASS = 4  # what a second pass costs, in taps
 
 
-def passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool) -> list[Pass]:
+def choices_layout(pool: Pooling, channels_last: bool, keep: str | None) -> tuple[np.dtype, int]:
+    """The type and the number of the codes that max or min pooling keeps."""
+    steps = _passes(pool, channels_last, keep, backward=False)
+    codes = max(math.prod(most_taps(_axis(pool, axis)) for axis in step.axes) for step in steps)
+    dtype = INT if keep == "indices" else np.dtype(np.uint8 if codes <= 256 else np.int32)
+    shapes = _choice_shapes(pool, steps, channels_last) if keep else []
+    return dtype, sum(math.prod(shape.values()) for shape in shapes)
+
+
+def record_pooling(
+    pool: Pooling,
+    source: View,
+    target: View,
+    kept: View | None,
+    channels_last: bool,
+    backward: bool,
+) -> str:
+    """Record pooling from x to y or, if `backward`, from dy to dx. `kept` is a flat array."""
+    keep = kept and ("indices" if kept.dtype == INT else "choices")
+    steps = _passes(pool, channels_last, keep, backward)
+    choices: list[View] = []
+    if kept:
+        for shape in _choice_shapes(pool, steps, channels_last):
+            start = kept.offset + sum(view.size for view in choices)
+            choices.append(View(kept.buffer, start, shape, dense(shape)))
+    if pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw"):
+        return _average_planes(pool, source, target, backward)
+    if backward and keep == "choices" and pool_scatter.is_faster(pool, channels_last):
+        return pool_scatter.scatter(pool, source, target, choices, channels_last)
+    return _pool_tiles(pool, source, target, steps, choices, backward)
+
+
+def _passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool) -> list[Pass]:
     """In forward order. Rows go first, so that ties fall to the first cell in reading order."""
     planes = pool.channels if channels_last else pool.channels * pool.batch
     rows, columns = most_taps(pool.height), most_taps(pool.width)
@@ -41,7 +74,7 @@ def passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool)
     return [Pass(axes, lanes, pool.mode, backward) for axes, lanes in steps]
 
 
-def choice_shapes(pool: Pooling, steps: list[Pass], channels_last: bool) -> list[dict[str, int]]:
+def _choice_shapes(pool: Pooling, steps: list[Pass], channels_last: bool) -> list[dict[str, int]]:
     """The shape of each pass's output, and so of its choices, outermost axis first."""
     shape = dict(zip("nchw", pool.input_shape, strict=True))
     shapes = []
@@ -51,12 +84,7 @@ def choice_shapes(pool: Pooling, steps: list[Pass], channels_last: bool) -> list
     return shapes
 
 
-def choice_type(pool: Pooling, steps: list[Pass], keep: str | None) -> np.dtype:
-    codes = max(math.prod(most_taps(_axis(pool, axis)) for axis in step.axes) for step in steps)
-    return INT if keep == "indices" else np.dtype(np.uint8 if codes <= 256 else np.int32)
-
-
-def pool_tiles(
+def _pool_tiles(
     pool: Pooling,
     source: View,
     target: View,
@@ -64,9 +92,6 @@ def pool_tiles(
     choices: list[View],
     backward: bool,
 ) -> str:
-    """Record pooling from x to y or, if `backward`, from dy to dx."""
-    if pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw"):
-        return _average_planes(pool, source, target, backward)
     absolute = any(view.dtype == INT for view in choices)
     row_step = pool.width.size if absolute else most_taps(pool.width) if len(steps) == 1 else 1
     links = {

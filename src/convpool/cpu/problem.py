@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from convpool.cpu.axes import full_width
 from convpool.cpu.cost import is_depthwise, unfolds_columns
+from convpool.cpu.elementwise import Function, apply
 from convpool.cpu.staging import is_fit, staged_copy, staged_window
 from convpool.cpu.sweeps import Phase, Sweep
 from convpool.cpu.tiling import Shrink, Sizes, cut, cut_around
@@ -22,27 +23,40 @@ class Problem:
     w: View
     y: View
     sweeps: dict[str, Sweep]  # for h and for w
+    epilogue: Function | None = None  # of each output and, if there is one, its residual
+    residual: View | None = None
 
     def simplified(self) -> Problem:
         """The same sums, seen in a way that makes for longer vectors and smaller copies."""
-        x, y, sweeps = self.x, self.y, dict(self.sweeps)
+        x, sweeps = self.x, dict(self.sweeps)
         for axis, sweep in self.sweeps.items():
-            if (
-                sweep.stride > 1
-                and sweep.reach == range(1)
-                and len(sweep.interior) == sweep.outputs
-            ):
+            unpadded = len(sweep.interior) == sweep.outputs
+            if sweep.stride > 1 and sweep.reach == range(1) and unpadded:
                 x = x.part(axis, 0, sweep.outputs, sweep.stride)  # skip what no window reads
                 sweeps[axis] = replace(sweep, inputs=sweep.outputs, stride=1)
-        pointwise = all(sweep.is_pointwise for sweep in sweeps.values())
-        if pointwise and x.can_merge("h", "w") and y.can_merge("h", "w"):
-            x, y = (
-                view.merge("h", "w").split("w", "W", view.shape["h"] * view.shape["w"])
-                for view in (x, y)
-            )
-            x, y = (view.rename("wW", "hw") for view in (x, y))
-            sweeps = {a: replace(sweeps[a], inputs=y.shape[a], outputs=y.shape[a]) for a in "hw"}
-        return Problem(x, self.w, y, sweeps)
+        problem = replace(self, x=x, sweeps=sweeps)
+        if all(sweep.is_pointwise for sweep in sweeps.values()):
+            return problem._in_one_row("h")._in_one_row("n")
+        return problem
+
+    def _in_one_row(self, axis: str) -> Problem:
+        """Windows of one pixel do not care where rows or images end."""
+        images = [self.x, self.y, *filter(None, [self.residual])]
+        if (axis == "n" and self.y.shape["h"] > 1) or not all(
+            v.can_merge(axis, "w") for v in images
+        ):
+            return self
+        x, y, *residual = (view.merge(axis, "w").with_axis(axis) for view in images)
+        sweeps = {
+            a: replace(s, inputs=y.shape[a], outputs=y.shape[a]) for a, s in self.sweeps.items()
+        }
+        return Problem(x, self.w, y, sweeps, self.epilogue, *residual)
+
+    def finish(self, tile: Tile) -> None:
+        """Apply the epilogue to a tile of outputs, which is still in cache."""
+        if self.epilogue:
+            extra = [self.residual[tile]] if self.residual else []
+            apply(self.epilogue, self.y[tile], self.y[tile], *extra)
 
     @property
     def extent(self) -> Sizes:

@@ -48,6 +48,7 @@ class WeightSums(ABC):
         block = self._channel_block()
         size = self.pixel_tile(block, balanced=False)
         by_weights = block != extent or is_balanced({a: extent[a] for a in "gkc"}, size)
+        by_weights = by_weights and not recorder().track.alone  # there, more pixels will follow
         if not by_weights:
             size = self.pixel_tile(block, balanced=True)
 
@@ -86,10 +87,11 @@ class WeightSums(ABC):
 
     def _share_pixels(self, blocks: Cuts, pixels: Cuts) -> None:
         program, dw = recorder(), self.problem.w
-        sums = self._allocate((dw, self.db), program.workers)
-        with repeat([program.workers], parallel=True) as (worker,):
-            for view in filter(None, sums):
-                fill(view.at(q=worker))
+        with program.beforehand():
+            sums = self._allocate((dw, self.db), program.threads)
+            with repeat([program.threads], parallel=True) as (worker,):
+                for view in filter(None, sums):
+                    fill(view.at(q=worker))
 
         own = sums[0].at(q=program.worker), sums[1] and sums[1].at(q=program.worker)
         for tile in tiles({**pixels, **blocks}, parallel=True):
@@ -98,12 +100,12 @@ class WeightSums(ABC):
                 start, size = block[self.lanes]
                 block[self.lanes] = Span(start, round_up(size, full_width(dw)))
             self.accumulate(*_part(own, block), tile)
-        program.barrier()
 
         axis = "g" if dw.shape["g"] > 1 else "k"
-        share = round_up(ceil_div(dw.shape[axis], program.workers), 16)
-        for block_tile in tiles({axis: runs(dw.shape[axis], share)}, parallel=True):
-            self._finish(_part((dw, self.db), block_tile), _part(sums, block_tile))
+        share = round_up(ceil_div(dw.shape[axis], program.threads), 16)
+        with program.afterwards():
+            for block_tile in tiles({axis: runs(dw.shape[axis], share)}, parallel=True):
+                self._finish(_part((dw, self.db), block_tile), _part(sums, block_tile))
 
     def _allocate(self, gradients: Pair, workers: int = 0) -> Pair:
         """Running sums, in whole vectors. With `workers`, each has its own along the axis q."""

@@ -1,4 +1,4 @@
-"""Weights in the order that the kernels read them. They are packed anew in every call."""
+"""Weights in the order that the kernels read them. Unless frozen, each call packs them anew."""
 
 from convpool.cpu.axes import ceil_div, full_width
 from convpool.cpu.copying import copy
@@ -9,18 +9,24 @@ from convpool.cpu.tiling import Sizes
 from convpool.simd import Tile, View, recorder, runs, tiles
 
 
+def is_used_once(w: View, y: View, tile: Sizes) -> bool:
+    """If one tile holds all the pixels, weights are best packed on the spot, while in cache."""
+    used_again = w.buffer.is_table or recorder().track.alone
+    return not used_again and all(tile[axis] == y.shape[axis] for axis in "nhw")
+
+
 def prepare(w: View, lanes: str, phased: bool) -> View:
-    """Lay out all of the weights for these lanes, in a stage of their own, for all workers."""
-    if lanes == "k":
-        prepared = pack(w, shared=True, phased=phased)
-    elif is_fit(w, lanes):
-        return w
-    else:
+    """Lay out all of the weights for these lanes, beforehand, for all workers."""
+
+    def lay_out() -> View:
+        if lanes == "k":
+            return pack(w, shared=True, phased=phased)
         prepared = scratch_like(w, lanes, shared=True)
         for tile in tiles({"g": runs(w.shape["g"], 1024)}, parallel=True):
             copy(prepared[tile], w[tile])
-    recorder().barrier()
-    return prepared
+        return prepared
+
+    return w if lanes != "k" and is_fit(w, lanes) else recorder().prepare(w, lanes, lay_out)
 
 
 def allocate_panels(like: View, inner: Sizes, shared: bool = False) -> View:

@@ -75,6 +75,11 @@ def launcher(step: Pass, layouts: Layouts, threads: int) -> Launcher:
         return partial(_in_float32, step)
     _allocator(outputs[0])()  # an output too large for memory fails here, before a long planning
     run, _, outputs = step.kernel(inputs, outputs)
+    return bind(run, inputs, outputs)
+
+
+def bind(run: Callable[..., None], inputs: Tensors, outputs: Tensors) -> Launcher:
+    """A function that allocates outputs like these examples, and calls `run` with all addresses."""
     needs = [(i, t.element_size(), _extent(t)) for i, t in enumerate(inputs) if t is not None]
     allocators = [(i, _allocator(t)) for i, t in enumerate(outputs) if t is not None]
     first_output, output_count = len(inputs), len(outputs)

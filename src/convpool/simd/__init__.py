@@ -8,9 +8,9 @@ arrays; it is recorded once and replayed natively on all threads (views, loops, 
 from convpool.simd.arrays import Array, Lanes
 from convpool.simd.control import Variable, cover, loop, when
 from convpool.simd.kernels import common_shape, kernel
-from convpool.simd.loops import Run, only_if, repeat, run, runs, tiles
+from convpool.simd.loops import Run, each_alone, only_if, repeat, run, runs, tiles
 from convpool.simd.machine import Machine, host
-from convpool.simd.recorder import Recorder, dense, recorder, round_up
+from convpool.simd.recorder import Recorder, recorder
 from convpool.simd.runtime import Program
 from convpool.simd.values import (
     INT,
@@ -27,11 +27,22 @@ from convpool.simd.values import (
     select,
     shuffle,
 )
-from convpool.simd.views import Moving, Position, Span, Tile, View, extremes
+from convpool.simd.views import (
+    Buffer,
+    Moving,
+    Position,
+    Span,
+    Tile,
+    View,
+    dense,
+    extremes,
+    round_up,
+)
 
 __all__ = [
     "INT",
     "Array",
+    "Buffer",
     "Lanes",
     "Machine",
     "Moving",
@@ -49,6 +60,7 @@ __all__ = [
     "constant",
     "cover",
     "dense",
+    "each_alone",
     "extremes",
     "fma",
     "host",

@@ -9,7 +9,8 @@ import numpy as np
 from convpool.simd.arrays import Array
 from convpool.simd.compiler import Code
 from convpool.simd.machine import Machine
-from convpool.simd.recorder import Step, recorder
+from convpool.simd.recorder import recorder
+from convpool.simd.tape import Step
 from convpool.simd.values import INT, Value
 from convpool.simd.views import View
 

@@ -43,6 +43,7 @@ def tiles(cuts: Mapping[str, Sequence[Run]], parallel: bool = False) -> Iterator
 def repeat(counts: Sequence[int], parallel: bool = False) -> Iterator[list[Position]]:
     """Nested loops, the first outermost. Gives the position in each."""
     program = recorder()
+    parallel = parallel and not program.track.alone
     moving = [count for count in counts if count > 1]
     turns = math.prod(moving)
     if turns == 1 and not parallel:
@@ -54,20 +55,30 @@ def repeat(counts: Sequence[int], parallel: bool = False) -> Iterator[list[Posit
     first = program.table("wi", firsts).at(w=program.worker if parallel else 0)
     limits = program.table("i", np.array([0, *moving]))
 
-    slot = program.counters_used
+    slot = program.track.counters_used
     state = program.counters.part("i", slot, 1 + len(moving))  # turns left, then the counters
     counters = (Moving(0, ((Counter(slot + 1 + i, n), 1),)) for i, n in enumerate(moving))
     again = _advance.step(state, limits) if turns > 1 else None
     with program.block(_begin.step(state, first), again):
-        program.counters_used += 1 + len(moving)
+        program.track.counters_used += 1 + len(moving)
         yield [next(counters) if count > 1 else 0 for count in counts]
+
+
+@contextmanager
+def each_alone(count: int) -> Iterator[Position]:
+    """A parallel loop around code that has parallel loops and stages of its own."""
+    program = recorder()
+    with program.apart(), repeat([count], parallel=True) as (turn,):
+        program.track.alone = True
+        yield turn
+        program.track.alone = False
 
 
 def _deal(tasks: int) -> list[range]:
     """Each worker's share: as many as if dealt out like cards, but lying next to each other."""
     program = recorder()
-    dealt, workers = program.tasks, program.workers
-    program.tasks += tasks
+    dealt, workers = program.track.tasks, program.workers
+    program.track.tasks += tasks
     counts = [len(range((worker - dealt) % workers, tasks, workers)) for worker in range(workers)]
     ends = itertools.accumulate(counts)
     return [range(end - count, end) for count, end in zip(counts, ends, strict=True)]

@@ -2,68 +2,50 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
-from convpool.simd.compiler import Code
-from convpool.simd.machine import Machine, host
-from convpool.simd.runtime import (
-    ABSOLUTE,
-    ALARM,
-    FIRST_ARGUMENT,
-    MOST_COUNTERS,
-    PAGE,
-    SCRATCH,
-    Program,
-)
+from convpool.simd.machine import host
+from convpool.simd.runtime import ABSOLUTE, ALARM, FIRST_ARGUMENT, MOST_COUNTERS, SCRATCH, Program
+from convpool.simd.tape import PRIVATE, SHARED, Block, Stage, Step, assemble
 from convpool.simd.values import INT
-from convpool.simd.views import Buffer, Counter, Moving, View
+from convpool.simd.views import CACHE_LINE, Buffer, Counter, Moving, View
 
-PRIVATE, SHARED = -1, -2  # the parts of SCRATCH: each worker's own, and then what they share
-CACHE_LINE = 64
-
-
-@dataclass
-class Step:
-    code: Code
-    operands: list[View]
-    sizes: list[int]
+T = TypeVar("T")
 
 
-@dataclass
-class Block:
-    """Steps that run unless `skip` returns true, and again for as long as `repeat` does."""
+class Track:
+    """A sequence of stages, and the place in the last one where the next step goes."""
 
-    skip: Step | None = None
-    setup: list[Step | Block] = field(default_factory=list)
-    body: list[Step | Block] = field(default_factory=list)
-    repeat: Step | None = None
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.block = Block()
+        self.steps = self.block.body
+        self.tasks = 0  # how many have been dealt to the workers in this stage
+        self.counters_used = 1
+        self.private_bytes = MOST_COUNTERS * INT.itemsize
+        self.alone = False  # inside a task of `Recorder.apart`
 
 
 class Recorder:
-    """`with Recorder(workers) as recorder:` collects the steps that `program()` then packs."""
+    """`with Recorder(threads) as recorder:` collects the steps that `program()` then packs."""
 
-    def __init__(self, workers: int, machine: Machine | None = None) -> None:
-        self.machine = machine or host()
-        self.workers = workers
-        self.worker = Moving(0, ((Counter(0, workers), 1),))
+    def __init__(self, threads: int, prepared: dict[Hashable, Any] | None = None) -> None:
+        self.machine = host()
+        self.threads = threads
+        self.worker = Moving(0, ((Counter(0, threads), 1),))
         self.counters = View(Buffer(PRIVATE, 0, ALARM, INT), 0, {"i": 1}, {"i": 1})
-        self.counters_used = 1
         # A kernel that sets this has the program's fallback run afterwards.
         self.alarm = View(Buffer(SCRATCH, ALARM * INT.itemsize, 1, INT), 0, {}, {})
-        self.tasks = 0  # how many have been dealt to the workers in this stage
+        self.track, self._before, self._after = Track(), Track(), Track()
+        self._private_peak = self.track.private_bytes
         self._arguments = 0
-        self._stages: list[tuple[int, Block]] = []
-        self._block = Block()
-        self._steps = self._block.body
-        self._needs: dict[int, object] = {}
-        self._used = {PRIVATE: MOST_COUNTERS * INT.itemsize, SHARED: 0}
-        self._peak = dict(self._used)
+        self._prepared = {} if prepared is None else prepared
+        self._keeps_shared = False
 
     def __enter__(self) -> Recorder:
         self._token = _current.set(self)
@@ -72,127 +54,145 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
 
+    @property
+    def workers(self) -> int:
+        """How many share a parallel loop that starts here."""
+        return 1 if self.track.alone else self.threads
+
+    def program(self, description: str = "") -> Program:
+        self.barrier()
+        program = assemble(self.track.stages, self._arguments, self.threads, self._private_peak)
+        program.description = description
+        return program
+
     def argument(self, dtype: np.dtype, shape: Mapping[str, int], strides: Sequence[int]) -> View:
         """The next array whose address the caller will pass."""
-        length = 1 + sum((n - 1) * step for n, step in zip(shape.values(), strides, strict=True))
-        buffer = Buffer(FIRST_ARGUMENT + self._arguments, 0, length, dtype)
+        named = dict(zip(shape, strides, strict=True))
+        buffer = Buffer(FIRST_ARGUMENT + self._arguments, 0, _length(shape, named), dtype)
         self._arguments += 1
-        return View(buffer, 0, dict(shape), dict(zip(shape, strides, strict=True)))
+        return View(buffer, 0, dict(shape), named)
 
     def table(self, axes: str, values: np.ndarray) -> View:
         """An array that stays with the program."""
-        values = np.ascontiguousarray(values)
-        self._needs[id(values)] = values
-        address = values.__array_interface__["data"][0]
+        if min(values.strides) < 0:
+            values = values.copy()
         shape = dict(zip(axes, values.shape, strict=True))
-        return View(Buffer(ABSOLUTE, address, values.size, values.dtype), 0, shape, dense(shape))
+        strides = {
+            axis: step // values.itemsize for axis, step in zip(axes, values.strides, strict=True)
+        }
+        address = values.__array_interface__["data"][0]
+        return View(
+            Buffer(ABSOLUTE, address, _length(shape, strides), values.dtype, values),
+            0,
+            shape,
+            strides,
+        )
 
     def allocate(self, dtype: np.dtype, shape: Mapping[str, int], shared: bool = False) -> View:
         """Scratch memory, with its axes in the order given.
 
         Each worker has its own, until the enclosing loop ends, unless it is `shared`.
         """
-        region = SHARED if shared else PRIVATE
         strides, length = {}, 1
         for axis, size in reversed(list(shape.items())):
             # Rows that lie a large power of two apart would all compete for one cache set.
             if size > 1 and length * dtype.itemsize % 512 == 0 and length >= 256:
                 length += CACHE_LINE // dtype.itemsize
             strides[axis], length = length, length * size
-        buffer = Buffer(region, self._used[region], length, dtype)
-        self._used[region] += round_up(length * dtype.itemsize, CACHE_LINE)
-        self._peak[region] = max(self._peak[region], self._used[region])
+        buffer = Buffer(SHARED, 0, length, dtype)
+        if self.track.alone or not shared:
+            buffer.region, buffer.offset = PRIVATE, self.track.private_bytes
+            self.track.private_bytes += buffer.room
+            self._private_peak = max(self._private_peak, self.track.private_bytes)
+        elif self._keeps_shared:
+            memory = np.empty(buffer.room + CACHE_LINE, np.uint8)
+            aligned = memory.ctypes.data + -memory.ctypes.data % CACHE_LINE
+            buffer = Buffer(ABSOLUTE, aligned, length, dtype, owner=memory)
         return View(buffer, 0, dict(shape), strides)
 
-    @contextmanager
-    def temporaries(self) -> Iterator[None]:
-        """Shared scratch that is allocated within is free again afterwards, in a new stage."""
-        used = self._used[SHARED]
-        yield
-        self.barrier()
-        self._used[SHARED] = used
-
     def add(self, step: Step) -> None:
-        self._steps.append(step)
+        self.track.steps.append(step)
 
     @contextmanager
     def block(self, skip: Step | None, repeat: Step | None = None) -> Iterator[None]:
-        outer = self._block, self._steps, self._used[PRIVATE], self.counters_used
-        block = Block(skip, repeat=repeat)
-        self._steps.append(block)
-        self._block, self._steps = block, block.body
+        track, block = self.track, Block(skip, repeat=repeat)
+        outer = track.block, track.steps, track.private_bytes, track.counters_used
+        track.steps.append(block)
+        track.block, track.steps = block, block.body
         yield
-        self._block, self._steps, self._used[PRIVATE], self.counters_used = outer
+        track.block, track.steps, track.private_bytes, track.counters_used = outer
 
     @contextmanager
     def once(self, only_if: bool = True) -> Iterator[None]:
         """Steps that run before the innermost loop's first turn, and not in each."""
-        steps, self._steps = self._steps, self._block.setup if only_if else self._steps
+        track, steps = self.track, self.track.steps
+        track.steps = track.block.setup if only_if else steps
         yield
-        self._steps = steps
+        track.steps = steps
 
     def barrier(self) -> None:
         """End a stage: what follows starts when every worker has finished what came before."""
-        if self._block.body:
-            self._stages.append((min(self.workers, max(self.tasks, 1)), self._block))
-        self._block, self.tasks = Block(), 0
-        self._steps = self._block.body
+        track = self.track
+        if not track.alone and track.block.body:
+            track.stages.append(Stage(min(self.threads, max(track.tasks, 1)), track.block))
+            track.block, track.tasks = Block(), 0
+            track.steps = track.block.body
 
-    def program(self, description: str = "") -> Program:
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """A stage whose tasks are whole programs, each of which one worker runs `alone`.
+
+        What those programs do `beforehand` or `afterwards` happens once, around the stage.
+        """
         self.barrier()
-        private = round_up(self._peak[PRIVATE], PAGE)
-        tape = [private, len(self._stages), *[0, 0, 0] * len(self._stages)]
-        for index, (workers, stage) in enumerate(self._stages):
-            first = len(tape)
-            self._write_block(tape, stage)
-            tape[2 + 3 * index : 5 + 3 * index] = workers, first, len(tape)
-        scratch_bytes = private * self.workers + self._peak[SHARED]
-        program = Program(tape, self._arguments, scratch_bytes, list(self._needs.values()))
-        program.description = description
-        return program
+        first = len(self.track.stages)
+        yield
+        self.barrier()
+        self.track.stages[first:first] = self._before.stages
+        self.track.stages += self._after.stages
+        self._before, self._after = Track(), Track()
 
-    def _write_block(self, tape: list[int], block: Block | Step) -> None:
-        if isinstance(block, Step):
-            return self._write_step(tape, block)
-        skip = len(tape)
-        for item in filter(None, [block.skip, *block.setup]):
-            self._write_block(tape, item)
-        top = len(tape)
-        for item in block.body:
-            self._write_block(tape, item)
-        if block.repeat:
-            self._write_step(tape, block.repeat, jump=top)
-        if block.skip:
-            tape[skip + 2] = len(tape)
+    def beforehand(self) -> AbstractContextManager[None]:
+        """Stages that get ready for the work proper."""
+        return self._stages_on(self._before)
 
-    def _write_step(self, tape: list[int], step: Step, jump: int = 0) -> None:
-        self._needs[id(step.code)] = step.code
-        words = [word for view in step.operands for word in self._locate(view, tape[0])]
-        following = len(tape) + 4 + len(words) + len(step.sizes)
-        tape += [step.code.address, following, jump, len(step.operands), *words, *step.sizes]
+    def afterwards(self) -> AbstractContextManager[None]:
+        """Stages that complete the work proper."""
+        return self._stages_on(self._after)
 
-    def _locate(self, view: View, private_bytes: int) -> list[int]:
-        region = view.buffer.region
-        offset = view.offset * view.dtype.itemsize + view.buffer.offset
-        if region == PRIVATE:
-            region, offset = SCRATCH, offset + self.worker * private_bytes
-        elif region == SHARED:
-            region, offset = SCRATCH, offset + private_bytes * self.workers
-        if not isinstance(offset, Moving):
-            return [region, offset, 0]
-        terms = [word for counter, step in offset.steps if step for word in (counter.slot, step)]
-        return [region, offset.base, len(terms) // 2, *terms]
+    @contextmanager
+    def _stages_on(self, aside: Track) -> Iterator[None]:
+        self.barrier()
+        main = self.track
+        self.track = aside if main.alone else main
+        yield
+        self.barrier()
+        self.track = main
+
+    def prepare(self, source: View, purpose: Hashable, make: Callable[[], T]) -> T:
+        """`make` shared scratch from `source` beforehand or, if that is a table, now and for good."""
+        if not source.buffer.is_table:
+            with self.beforehand():
+                return make()
+        key = (
+            source.buffer.offset,
+            source.offset,
+            *source.shape.items(),
+            *source.strides.items(),
+            purpose,
+        )
+        if key not in self._prepared:
+            with Recorder(self.threads) as preparation:
+                preparation._keeps_shared = True
+                made = make()
+                preparation.program()()
+            self._prepared[key] = made
+        return self._prepared[key]  # type: ignore[no-any-return]
+
+
+def _length(shape: Mapping[str, int], strides: Mapping[str, int]) -> int:
+    return 1 + sum((size - 1) * strides[axis] for axis, size in shape.items())
 
 
 _current: ContextVar[Recorder] = ContextVar("recorder")
 recorder = _current.get
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def dense(shape: Mapping[str, int]) -> dict[str, int]:
-    """The strides of an array without gaps, whose axes lie in the order given."""
-    sizes = list(shape.values())
-    return {axis: math.prod(sizes[i + 1 :]) for i, axis in enumerate(shape)}

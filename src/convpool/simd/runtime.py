@@ -33,7 +33,7 @@ MOST_COUNTERS = 64  # they open each worker's scratch
 ALARM = MOST_COUNTERS - 1  # the first worker's last counter, which all may set
 MOST_OPERANDS = 16
 PAGE = 4096
-LARGEST_KEPT_SCRATCH = 256 << 20
+LARGEST_KEPT_SCRATCH = 1 << 30
 
 
 def _work(first_worker: Value, end_worker: Value, job_address: Value) -> None:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convpool.simd.runtime import FIRST_ARGUMENT
+from convpool.simd.runtime import ABSOLUTE, FIRST_ARGUMENT
+
+CACHE_LINE = 64
 
 
 class Counter(NamedTuple):
@@ -75,6 +77,16 @@ class Buffer:
     offset: int
     length: int
     dtype: np.dtype
+    owner: object = None  # what keeps a table's memory alive
+
+    @property
+    def room(self) -> int:
+        """Its size in bytes, in whole cache lines."""
+        return round_up(self.length * self.dtype.itemsize, CACHE_LINE)
+
+    @property
+    def is_table(self) -> bool:
+        return self.region == ABSOLUTE
 
     @property
     def is_argument(self) -> bool:
@@ -178,6 +190,13 @@ class View:
             return self.at(**{inner: 0}).rename(outer, inner)
         return self.at(**{outer: 0}).part(inner, 0, self.shape[outer] * self.shape[inner])
 
+    def with_axis(self, axis: str) -> View:
+        """One more axis, of size 1."""
+        reach = sum(size * abs(self.strides[a]) for a, size in self.shape.items())
+        return View(
+            self.buffer, self.offset, {axis: 1, **self.shape}, {axis: reach, **self.strides}
+        )
+
     def check_bounds(self) -> None:
         """Kernels use raw pointers, so every view is checked against its buffer beforehand."""
         low, high = extremes(self.offset)
@@ -192,3 +211,13 @@ class View:
                 f"a view of shape {self.shape} reaches elements {low} to {high} "
                 f"of a buffer of {self.buffer.length}"
             )
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def dense(shape: Mapping[str, int]) -> dict[str, int]:
+    """The strides of an array without gaps, whose axes lie in the order given."""
+    sizes = list(shape.values())
+    return {axis: math.prod(sizes[i + 1 :]) for i, axis in enumerate(shape)}

@@ -11,7 +11,7 @@ from convpool.cpu.problem import Problem
 from convpool.cpu.product import multiply, panel_width
 from convpool.cpu.staging import is_fit, scratch_like, staged_input
 from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
-from convpool.cpu.weights import allocate_panels, pack, panels_of
+from convpool.cpu.weights import allocate_panels, is_used_once, pack, panels_of
 from convpool.cpu.winograd import transforms
 from convpool.cpu.winograd.guard import doubtful_patches
 from convpool.cpu.winograd.patches import (
@@ -35,9 +35,10 @@ class Weights(NamedTuple):
 def convolve(problem: Problem, bias: View | None) -> None:
     w, y = problem.w, problem.y
     size = _tile_size(problem)
-    # If one tile holds all the pixels, each weight is used once, and best transformed on the spot.
     one_tile = all(size[axis] == y.shape[axis] for axis in "nhw")
-    shared = None if one_tile else _transform_weights(problem, w, shared=True)
+    shared = None
+    if not is_used_once(w, y, size):
+        shared = recorder().prepare(w, "winograd", lambda: _transform_weights(problem, w, True))
 
     for tile in tiles(problem.cuts(size, "k", "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and y.shape["g"] == 1):
@@ -58,6 +59,7 @@ def convolve(problem: Problem, bias: View | None) -> None:
         _redo_directly(target, source, weights.plain, start, flags)
         if staged:
             copy(y[tile], target.crop(y[tile].shape))
+        problem.finish(tile)
 
 
 def _transform_weights(problem: Problem, w: View, shared: bool = False) -> Weights:
@@ -70,8 +72,6 @@ def _transform_weights(problem: Problem, w: View, shared: bool = False) -> Weigh
         recorder().barrier()
     for panel in tiles({axis: runs(plain.shape[axis], 1) for axis in "gp"}, parallel=shared):
         transforms.transform(transforms.taps, points[panel], plain[panel], "pck")
-    if shared:
-        recorder().barrier()
     return Weights(plain, points)
 
 

@@ -1,0 +1,128 @@
+"""Activation functions and their slopes, on vectors of float32."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convpool.geometry.network import Activation
+from convpool.simd import Value, fma, like, maximum, minimum, select
+
+TANH_GELU = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule, with the highest power first."""
+    return functools.reduce(lambda y, c: fma(y, x, c), coefficients[1:], like(x, coefficients[0]))
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    return minimum(high, maximum(low, x))  # in this order, a NaN stays a NaN
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """2ⁿ and e^r - 1, where x = n × ln 2 + r and r is small enough for a short Taylor series."""
+    x = _clamp(x, -88.0, 88.7)  # these give 0 and infinity
+    # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the last bits as an exponent.
+    magic = 1.5 * 2**23 + 127
+    shifted = fma(x, 1 / math.log(2), magic)
+    n, ln2 = shifted - magic, float(np.float32(math.log(2)))
+    r = fma(n, ln2 - math.log(2), fma(n, -ln2, x))
+    power = (shifted.reinterpret(np.dtype(np.int32)) << 23).reinterpret(x.type.dtype)
+    return power, r * _polynomial(r, [1 / math.factorial(k) for k in range(6, 0, -1)])
+
+
+def _exp(x: Value) -> Value:
+    power, rest = _exp_parts(x)
+    return power * (rest + 1.0)
+
+
+def _sigmoid(x: Value) -> Value:
+    power, rest = _exp_parts(-x)
+    return 1.0 / fma(power, rest + 1.0, 1.0)
+
+
+def _tanh(x: Value) -> Value:
+    power, rest = _exp_parts(_clamp(x + x, -20.0, 20.0))
+    grown = fma(power, rest, power - 1.0)  # e^2x - 1, without losing a small x
+    return grown / (grown + 2.0)
+
+
+def _normal(x: Value) -> tuple[Value, Value]:
+    """The normal distribution and its density, by formula 26.2.17 of Abramowitz and Stegun."""
+    density = _exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    t = 1.0 / fma(abs(x), 0.2316419, 1.0)
+    series = [1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530, 0.0]
+    tail = density * _polynomial(t, series)
+    return select(x < 0, tail, 1.0 - tail), density
+
+
+def _tanh_gelu_gate(x: Value) -> Value:
+    scale, cubic = TANH_GELU
+    return _sigmoid(x * fma(x * x, scale * cubic, scale))
+
+
+def activate(activation: Activation | None, x: Value) -> Value:
+    if activation is None:
+        return x
+    functions: dict[str, Callable[[], Value]] = {
+        "relu": lambda: maximum(0, x),
+        "clamp": lambda: _clamp(x, activation.low, activation.high),
+        "sigmoid": lambda: _sigmoid(x),
+        "tanh": lambda: _tanh(x),
+        "silu": lambda: x * _sigmoid(x),
+        "gelu": lambda: x * _normal(x)[0],
+        "gelu_tanh": lambda: x * _tanh_gelu_gate(x),
+    }
+    return functions[activation.name]()
+
+
+def slope_follows_from_output(activation: Activation | None) -> bool:
+    return activation is None or activation.name in ("relu", "clamp", "sigmoid", "tanh")
+
+
+def gate(activation: Activation, seen: Value, dy: Value) -> Value:
+    """dy × the slope. `seen` is the output if the slope follows from that, and else the input."""
+    match activation.name:
+        case "relu":
+            return select(seen <= 0, 0, dy)
+        case "clamp":
+            return select((seen <= activation.low) | (seen >= activation.high), 0, dy)
+        case "sigmoid":
+            return dy * (1.0 - seen) * seen
+        case "tanh":
+            return dy * fma(-seen, seen, 1.0)
+        case "silu":
+            s = _sigmoid(seen)
+            return dy * s * fma(seen, 1.0 - s, 1.0)
+        case "gelu":
+            below, density = _normal(seen)
+            return dy * fma(seen, density, below)
+        case _:
+            (scale, cubic), s = TANH_GELU, _tanh_gelu_gate(seen)
+            return dy * fma(seen * s * (1.0 - s), fma(seen * seen, 3 * scale * cubic, scale), s)
+
+
+class With(NamedTuple):
+    """Like `functools.partial`, but equal to another with the same parts, so code is shared."""
+
+    function: Callable[..., Any]
+    setting: object
+
+    def __call__(self, *values: Value) -> Any:
+        return self.function(self.setting, *values)
+
+
+def add_up(*terms: Value) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
+def activate_sum(activation: Activation | None, *terms: Value) -> Value:
+    return activate(activation, add_up(*terms))
+
+
+def gate_sum(activation: Activation, seen: Value, *gradients: Value) -> Value:
+    return gate(activation, seen, add_up(*gradients))

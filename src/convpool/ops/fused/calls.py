@@ -1,0 +1,158 @@
+"""A network as something to call: on its program where that applies, else on the interpreter."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_torch_function_mode_enabled
+from torch.autograd import Function
+
+from convpool.geometry.network import BatchNorm, Network, Node
+from convpool.ops.autograd import is_transforming, ordinary_layouts
+from convpool.ops.fused.interpreter import interpret
+from convpool.ops.fused.launch import Launcher, plan
+from convpool.ops.launch import Layouts
+from convpool.ops.passes import Tensors
+
+PLANS_PER_NETWORK = 32
+INTERPRETED = "layer by layer: programs take float32 batches in CPU memory"
+
+
+def _plain_layouts(tensors: Tensors) -> Layouts | None:
+    """The layouts, unless something wants to see, or change, each operator."""
+    watched = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transforming()
+    if watched or _is_torch_function_mode_enabled() or torch.is_autocast_enabled("cpu"):
+        return None
+    return ordinary_layouts(tensors)
+
+
+class Fused:
+    """A network, differentiable. It takes its inputs, parameters among them, and gives a tuple."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        # The planners read the thread count, so it is in the key.
+        self._plan = lru_cache(PLANS_PER_NETWORK)(
+            lambda layouts, learning, threads: plan(network, layouts, learning)
+        )
+
+    def __reduce__(self) -> Any:
+        return Fused, (self.network,)
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        launcher = self._launcher(tensors)
+        if launcher is None:
+            return interpret(self.network, tensors)
+        if launcher.plan.learning:
+            return _record(launcher, *tensors)  # type: ignore[no-any-return]
+        return tuple(launcher.forward(tensors)[1])
+
+    def describe(self, *tensors: Tensor) -> str:
+        """The kernel that each step runs for such inputs."""
+        launcher = self._launcher(tensors)
+        return launcher.plan.forward.description if launcher else INTERPRETED
+
+    def _launcher(self, tensors: Tensors) -> Launcher | None:
+        layouts = _plain_layouts(tensors)
+        if layouts is None:
+            return None
+        learning = tuple([t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
+        return self._plan(layouts, learning, torch.get_num_threads())
+
+
+class FusedNetwork(Function):
+    @staticmethod
+    def forward(ctx: Any, launcher: Launcher, *tensors: Tensor) -> Tensors:
+        memo, outputs = launcher.forward(tensors)
+        ctx.launcher, read = launcher, launcher.plan.saved_inputs
+        ctx.save_for_backward(memo, *[tensors[value] for value in read])
+        # The others serve second derivatives only, and changing them in place is no error.
+        ctx.others = list(tensors)
+        for value in read:
+            ctx.others[value] = None
+        ctx.set_materialize_grads(False)
+        learning, values = launcher.plan.learning, launcher.network.outputs
+        ctx.mark_non_differentiable(
+            *[y for y, v in zip(outputs, values, strict=True) if v not in learning]
+        )
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Tensors:
+        launcher, (memo, *saved), tensors = ctx.launcher, ctx.saved_tensors, list(ctx.others)
+        for value, tensor in zip(launcher.plan.saved_inputs, saved, strict=True):
+            tensors[value] = tensor
+        layouts = (
+            None if torch.is_grad_enabled() or is_transforming() else ordinary_layouts(gradients)
+        )
+        if layouts is None or not launcher.matches(memo, saved):
+            return None, *_differentiate(launcher.network, tensors, gradients)
+        return None, *launcher.backward(memo, tensors, gradients, layouts)
+
+
+# As in `ops.autograd`: the caller has ruled out what Function.apply would look for.
+_record = super(Function, FusedNetwork).apply  # type: ignore[misc]
+
+
+def _differentiate(network: Network, tensors: Tensors, gradients: Tensors) -> Tensors:
+    """The backward pass in differentiable operators, by running the layers once more."""
+    again = tuple(
+        Node(
+            layer,
+            (*operands[:3], None, None)
+            if isinstance(layer, BatchNorm) and layer.training
+            else operands,
+        )
+        for layer, operands in network.nodes
+    )
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the inputs apart, if the caller passed one tensor twice or made one from another.
+        inputs = [tensor.view_as(tensor) for tensor in tensors]
+        outputs = interpret(replace(network, nodes=again), inputs)
+    pairs = [
+        (y, dy)
+        for y, dy in zip(outputs, gradients, strict=True)
+        if dy is not None and y.requires_grad
+    ]
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    ys, dys = [y for y, _ in pairs], [dy for _, dy in pairs]
+    found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=create_graph, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+class Frozen:
+    """A network for inference. Its last inputs are `constants`, which are packed only once."""
+
+    def __init__(self, network: Network, constants: Sequence[Tensor]) -> None:
+        self.network = network
+        self.constants = constants = [tensor.detach() for tensor in constants]
+        prepared: dict[Hashable, Any] = {}
+        usable = all(tensor.is_cpu and tensor.numel() for tensor in constants)
+        self._plan = lru_cache(PLANS_PER_NETWORK)(
+            lambda layouts, threads: (
+                plan(network, layouts, (), constants, prepared) if usable else None
+            )
+        )
+
+    def __reduce__(self) -> Any:
+        return Frozen, (self.network, self.constants)
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        launcher = self._launcher(tensors)
+        if launcher is None:
+            with torch.no_grad():
+                return interpret(self.network, [*tensors, *self.constants])
+        return tuple(launcher.forward(tensors)[1])
+
+    def describe(self, *tensors: Tensor) -> str:
+        """The kernel that each step runs for such inputs."""
+        launcher = self._launcher(tensors)
+        return launcher.plan.forward.description if launcher else INTERPRETED
+
+    def _launcher(self, tensors: Tensors) -> Launcher | None:
+        layouts = _plain_layouts(tensors)
+        return None if layouts is None else self._plan(layouts, torch.get_num_threads())
