@@ -35,6 +35,10 @@ def unfolds_columns(w: View, columns: Sweep, lanes: str) -> bool:
     return lanes == "w" and columns.stride > 1 and w.shape["k"] >= 4
 
 
+def real_share(sweeps: Mapping[str, Sweep]) -> float:
+    return math.prod(sweep.real_share for sweep in sweeps.values())
+
+
 def estimates(
     x: View, w: View, y: View, sweeps: Mapping[str, Sweep], weight_grad: bool = False
 ) -> dict[str, float]:
@@ -61,6 +65,8 @@ def _cycles(
         w.shape[tap] / sweeps[axis].period for axis, tap in ("hi", "wj")
     )
     cycles = vectors * taps * _cycles_per_fma(w, y, sweeps["w"], lanes, weight_grad)
+    if lanes in "kn":  # these skip most of the padding
+        cycles *= min(real_share(sweeps) + 0.1, 1)
     if lanes in "wn" and not is_depthwise(w):
         cycles *= 1 + min(w.shape["c"] / 256, 0.5)  # their tiles outgrow the first-level cache
     if lanes == "g" or (lanes == "w" and weight_grad):

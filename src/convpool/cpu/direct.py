@@ -33,7 +33,7 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
             start = bias and staged_input(bias[part], lanes, whole)
             with staged_output(y[part], lanes, whole) as target:
                 taps = _tile_of(weights, part, lanes, phased)
-                _convolve_tile(problem, target, source, taps, start, lanes)
+                _convolve_tile(problem, tile, target, source, taps, start, lanes)
             problem.finish(part)
 
 
@@ -56,7 +56,13 @@ def _tile_of(weights: View, tile: Tile, lanes: str, phased: bool) -> View:
 
 
 def _convolve_tile(
-    problem: Problem, target: View, source: View, weights: View, start: View | None, lanes: str
+    problem: Problem,
+    tile: Tile,
+    target: View,
+    source: View,
+    weights: View,
+    start: View | None,
+    lanes: str,
 ) -> None:
     rows, columns = problem.sweeps["h"], problem.sweeps["w"]
     row_phases = enumerate(rows.phases[: target.shape["h"]])
@@ -67,14 +73,15 @@ def _convolve_tile(
             period = problem.sweeps[axis].period
             out = out.part(axis, index, ceil_div(target.shape[axis] - index, period), period)
             taps = taps.part(tap_axis, phase.taps.start, len(phase.taps), phase.taps.step)
-        windows = problem.windows(source, [phase for _, phase in phases], out.shape, lanes)
+        both = [phase for _, phase in phases]
+        windows = problem.windows(source, both, out.shape, lanes)
 
         if taps.size == 0:  # a stride longer than the kernel leaves cells that no window covers
             copy(out, start) if start else fill(out)
         elif cost.uses_stencil(problem.w, lanes):
             slide(out, windows, taps, lanes, start)
         else:
-            multiply(out, windows, taps, lanes, start)
+            multiply(out, windows, taps, lanes, start, real=problem.real_cells(tile, both, lanes))
 
 
 def _tile_size(problem: Problem, lanes: str) -> Sizes:

@@ -45,7 +45,7 @@ def record_pooling(
     backward: bool,
 ) -> str:
     """Record pooling from x to y or, if `backward`, from dy to dx. `kept` is a flat array."""
-    keep = kept and ("indices" if kept.dtype == INT else "choices")
+    keep = None if kept is None else "indices" if kept.dtype == INT else "choices"
     steps = _passes(pool, channels_last, keep, backward)
     choices: list[View] = []
     if kept:

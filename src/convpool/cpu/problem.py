@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from convpool.cpu.axes import full_width
-from convpool.cpu.cost import is_depthwise, unfolds_columns
+from convpool.cpu.cost import is_depthwise, real_share, unfolds_columns
 from convpool.cpu.elementwise import Function, apply
+from convpool.cpu.padding import is_inside
+from convpool.cpu.product_tables import Real
 from convpool.cpu.staging import is_fit, staged_copy, staged_window
 from convpool.cpu.sweeps import Phase, Sweep
 from convpool.cpu.tiling import Shrink, Sizes, cut, cut_around
-from convpool.simd import Run, Tile, View, runs
+from convpool.simd import Run, Tile, View, extremes, runs
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,18 @@ class Problem:
         if unfolds_columns(self.w, columns, lanes):
             windows = staged_copy(windows, "w")
         return rows.windows(windows, "h", "i", phases[0], shape["h"])
+
+    def real_cells(self, tile: Tile, phases: Sequence[Phase], lanes: str) -> tuple[Real, ...]:
+        """Where a tile's windows are not padding, if enough of them are to be worth skipping."""
+        if lanes == "w" or real_share(self.sweeps) > 0.9:
+            return ()
+        found = []
+        for (axis, sweep), tap_axis, phase in zip(self.sweeps.items(), "ij", phases, strict=True):
+            if not is_inside(sweep.source(tile[axis]), sweep.inputs):
+                first = extremes(tile[axis].start)[0] // sweep.period * sweep.stride + phase.first
+                cells = range(-first, sweep.inputs - first)
+                found.append(Real(axis, tap_axis, sweep.stride, sweep.dilation, cells))
+        return tuple(found)
 
     def reads_in_place(self, lanes: str) -> bool:
         """Whether to pad only a thin rim. It pays where a copy costs as much as the arithmetic."""

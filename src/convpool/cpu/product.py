@@ -12,9 +12,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from convpool.cpu.axes import ceil_div, even_share, fitting_width, full_width
+from convpool.cpu.product_tables import Real, Walk, tables
 from convpool.simd import (
     INT,
     Array,
@@ -37,7 +36,7 @@ from convpool.simd import (
 MOST_ROWS = 8  # each row needs an address register, and x86 has few
 
 
-@kernel("kl kl l kl px ty", fixed="klxy")
+@kernel("kl kl l kl prx ty pz", fixed="klrxyz")
 def _product(
     out: Array,
     start: Array | None,
@@ -45,6 +44,7 @@ def _product(
     b: Array,
     places: Array,  # offsets into (a, out)
     taps: Array,  # offsets into (a, b)
+    ends: Array,  # which of the taps each block of places takes
     *,
     rows: int,
     columns: int,
@@ -58,19 +58,19 @@ def _product(
     broadcast, so the same code serves whichever axis lies in the lanes.
     """
     lanes, zero = Lanes(0, width), constant(0, out.dtype, width)
-    with loop(places.shape[0], step=rows) as first:
-        a_rows = [a.shift(places[first + row, 0].to(INT)) for row in range(rows)]
+    with loop(places.shape[0]) as block:
+        a_rows = [a.shift(places[block, row, 0].to(INT)) for row in range(rows)]
         starts = [start[k, lanes] if start else zero for k in range(columns)]
         sums = [[Variable(value) for value in starts] for _ in range(rows)]
 
-        with loop(taps.shape[0]) as tap:
+        with loop(ends[block, 1], start=ends[block, 0]) as tap:
             a_offset, b_row = taps[tap, 0].to(INT), b.shift(taps[tap, 1].to(INT))
             a_value = functools.cache(lambda row: a_rows[row].shift(a_offset)[lanes])
             b_value = functools.cache(lambda k: b_row[k, lanes])
             for row, k in _cheapest_order(rows, columns):
                 sums[row][k].add_product(a_value(row), b_value(k))
 
-        out_rows = [out.shift(places[first + row, 1].to(INT)) for row in range(rows)]
+        out_rows = [out.shift(places[block, row, 1].to(INT)) for row in range(rows)]
         cells = list(itertools.product(range(rows), range(columns)))
         if add:  # all loads come before any store, since the table may end by repeating a place
             for row, k in cells:
@@ -111,6 +111,7 @@ def multiply(
     start: View | None = None,
     add: bool = False,
     chain: int = 1024,
+    real: tuple[Real, ...] = (),
 ) -> None:
     """out = start + Σ a × b, or out += Σ a × b, summed over the axes that `out` lacks.
 
@@ -118,17 +119,40 @@ def multiply(
     a panel and an axis p across them. `lanes` names the axis to vectorise: k, an axis of places,
     or one of the summed axes, in which case `out` keeps the lanes' sums apart along its axis l.
     Rounding errors grow with the length of a running sum, so a new one starts every `chain` taps.
+    Where `a` is known not to be `real`, and so zero, the product may skip it.
     """
-    width = full_width(out)
+    k, parts = out.shape["k"], [(out, a, b)]
     if lanes == "k":
-        columns = b.shape["k"] if "p" in b.shape else panel_width(out.shape["k"], width)
-        return _multiply_panels(out, a, b, start, add, lanes, columns, chain)
-    if lanes in out.shape:
-        columns = block_columns(recorder().machine, out.shape["k"], b_is_vector=False)
-        return _multiply_panels(out, a, b, start, add, lanes, columns, chain)
-    columns = even_share(out.shape["k"], 4)
-    for out_part, a_part, b_part in whole_vectors(out, a, b, lanes):
-        _multiply_panels(out_part, a_part, b_part, start, add, "l", columns, chain)
+        columns = b.shape["k"] if "p" in b.shape else panel_width(k, full_width(out))
+    elif lanes in out.shape:
+        columns = block_columns(recorder().machine, k, b_is_vector=False)
+    else:
+        columns, parts, lanes = even_share(k, 4), whole_vectors(out, a, b, lanes), "l"
+
+    # The taps go by in chunks and k in panels, so that one piece of `b` stays in cache.
+    for out, a, b in parts:
+        taps = _tap_sizes(out, a, b, lanes, real)
+        fitting = (
+            2 * recorder().machine.l1_bytes // (columns * b.dtype.itemsize * b.shape.get("l", 1))
+        )
+        overlapping = lanes == "w"  # such lanes cannot be added to
+        most = math.prod(taps.values()) if overlapping else min(fitting, chain)
+        for chunk in tiles(_chunks(taps, most, first_apart=not add)):
+            adding = add or any(extremes(span.start)[1] for span in chunk.values())
+            cut = {axis for axis, span in chunk.items() if span.size < taps[axis]}
+            known = tuple(axis for axis in real if not cut & {axis.position, axis.tap})
+            for panel, b_panel in each_panel(b, k, columns):
+                start_panel = None if adding or start is None else start[panel]
+                operands = out[panel], start_panel, a[chunk], b_panel[chunk]
+                _multiply_panel(*operands, "".join(taps), lanes, adding, known)
+
+
+def _tap_sizes(out: View, a: View, b: View, lanes: str, real: tuple[Real, ...]) -> dict[str, int]:
+    """The summed axes, in the order of the operand that is read as vectors."""
+    order = [axis for axis in (b if lanes == "k" else a).order if axis not in out.shape]
+    if real:  # chunks should cut across channels or images, and leave the windows whole
+        order.sort(key=lambda axis: axis not in "cn")
+    return {axis: a.shape[axis] for axis in order if axis in a.shape and axis in b.shape}
 
 
 def whole_vectors(out: View, a: View, b: View, axis: str) -> list[tuple[View, View, View]]:
@@ -138,25 +162,6 @@ def whole_vectors(out: View, a: View, b: View, axis: str) -> list[tuple[View, Vi
         a_part, b_part = (x.part(axis, first, size * count).split(axis, "l", size) for x in (a, b))
         parts.append((out.part("l", 0, size), a_part, b_part))
     return parts
-
-
-def _multiply_panels(
-    out: View, a: View, b: View, start: View | None, add: bool, lanes: str, columns: int, chain: int
-) -> None:
-    """Cut the taps into chunks and k into panels, so that one piece of `b` stays in cache."""
-    tap_axes = [axis for axis in (b if lanes == "k" else a).order if axis not in out.shape]
-    taps = {axis: a.shape[axis] for axis in tap_axes if axis in a.shape and axis in b.shape}
-    tap_bytes = columns * b.dtype.itemsize * b.shape.get("l", 1)
-    overlapping = lanes in a.shape and lanes != "l"  # those lanes cannot be added to
-    fitting = 2 * recorder().machine.l1_bytes // tap_bytes
-    most = math.prod(taps.values()) if overlapping else min(fitting, chain)
-
-    for chunk in tiles(_chunks(taps, most, first_apart=not add)):
-        adding = add or any(extremes(span.start)[1] for span in chunk.values())
-        for panel, b_panel in each_panel(b, out.shape["k"], columns):
-            start_panel = None if adding or start is None else start[panel]
-            operands = out[panel], start_panel, a[chunk], b_panel[chunk]
-            _multiply_panel(*operands, "".join(taps), lanes, adding)
 
 
 def each_panel(b: View, k: int, columns: int) -> Iterator[tuple[Tile, View]]:
@@ -177,7 +182,14 @@ def _chunks(taps: dict[str, int], most: int, first_apart: bool) -> dict[str, lis
 
 
 def _multiply_panel(
-    out: View, start: View | None, a: View, b: View, tap_axes: str, lanes: str, add: bool
+    out: View,
+    start: View | None,
+    a: View,
+    b: View,
+    tap_axes: str,
+    lanes: str,
+    add: bool,
+    real: tuple[Real, ...],
 ) -> None:
     for view in (out, a, b):
         view.check_bounds()  # in full, since the kernel sees only their first elements
@@ -191,35 +203,21 @@ def _multiply_panel(
         width = fitting_width(out.shape[lanes], width)
 
     place_axes = [axis for axis in a.order if axis in out.shape and axis not in b.shape]
-    steps = {axis: width if axis == lanes else 1 for axis in place_axes}
-    count = math.prod(ceil_div(out.shape[axis], step) for axis, step in steps.items())
+    if real:  # a block that runs across images or channels meets the padding all at once
+        place_axes.sort(key=lambda axis: axis in "cn")
+    places = tuple(_walk(axis, width if axis == lanes else 1, a, out) for axis in place_axes)
+    count = math.prod(ceil_div(walk.size, walk.step) for walk in places)
     columns = out.shape["k"]
     rows = even_share(count, block_rows(recorder().machine, columns))
-    places = _table("px", a, out, steps, multiple=rows)
-    taps = _table("ty", a, b, dict.fromkeys(tap_axes, 1))
+    found = tables(places, tuple(_walk(axis, 1, a, b) for axis in tap_axes), rows, real)
 
-    if lanes in steps:
+    if lanes in place_axes:
         out, a = (view.windows(lanes, "l", width, step=1) for view in (out, a))
     origin = dict.fromkeys([*place_axes, *tap_axes], 0)
-    operands = out.at(**origin), start, a.at(**origin), b.at(**origin), places, taps
-    run(_product, *operands, rows=rows, columns=columns, width=width, add=add)
+    operands = out.at(**origin), start, a.at(**origin), b.at(**origin)
+    lookups = map(recorder().table, ("prx", "ty", "pz"), found)
+    run(_product, *operands, *lookups, rows=rows, columns=columns, width=width, add=add)
 
 
-def _table(names: str, x: View, y: View, steps: dict[str, int], multiple: int = 1) -> View:
-    axes = tuple((x.shape[a], step, x.strides[a], y.strides[a]) for a, step in steps.items())
-    return recorder().table(names, _offsets(axes, multiple))
-
-
-@functools.lru_cache(maxsize=64)
-def _offsets(axes: tuple[tuple[int, int, int, int], ...], multiple: int) -> np.ndarray:
-    """The offset of each position in two arrays. The last is repeated to make up a `multiple`."""
-    offsets: np.ndarray = np.zeros((1, 2), np.int64)
-    for size, step, *strides in axes:
-        if size > 1:
-            positions = np.minimum(np.arange(0, size, step), size - step)
-            positions = positions[:: -1 if strides[1] < 0 else 1]  # walk forwards through memory
-            offsets = (offsets[:, None] + positions[:, None] * strides).reshape(-1, 2)
-    if missing := -len(offsets) % multiple:
-        offsets = np.concatenate([offsets, offsets[[-1] * missing]])
-    reach = max(sum(size * abs(strides[i]) for size, _, *strides in axes) for i in (0, 1))
-    return offsets.astype(np.int32) if reach < 2**31 else offsets
+def _walk(axis: str, step: int, first: View, second: View) -> Walk:
+    return Walk(axis, first.shape[axis], step, (first.strides[axis], second.strides[axis]))

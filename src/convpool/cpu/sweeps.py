@@ -73,6 +73,17 @@ class Sweep:
         simple = self.stride == self.period == 1 and self.inputs == self.outputs
         return simple and self.phases[0] == Phase(range(1), 0)
 
+    @functools.cached_property
+    def real_share(self) -> float:
+        """How many of all the outputs' taps meet a real cell, and not the zeros around them."""
+        real = total = 0
+        for index, (taps, first) in enumerate(self.phases):
+            count = ceil_div(self.outputs - index, self.period)
+            for cell in range(first, first + len(taps) * self.dilation, self.dilation):
+                start, stop = (ceil_div(edge - cell, self.stride) for edge in (0, self.inputs))
+                real, total = real + len(range(max(start, 0), min(stop, count))), total + count
+        return real / total if total and self.padding_mode == "zeros" else 1.0
+
     def cells_read(self, outputs: int) -> int:
         return (ceil_div(outputs, self.period) - 1) * self.stride + len(self.reach)
 

@@ -51,7 +51,9 @@ class _DirectSums(WeightSums):
         if cost.uses_stencil(problem.w, lanes):
             slide_over_gradient(sums, windows, dy, lanes)
         else:
-            multiply(sums, windows, dy, lanes, add=True)
+            multiply(
+                sums, windows, dy, lanes, add=True, real=problem.real_cells(tile, phases, lanes)
+            )
 
     def _gradient_tile(self, tile: Tile) -> View:
         """Here dy has the part that the weights have in the forward pass, and is packed alike."""

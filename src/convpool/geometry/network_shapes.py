@@ -56,7 +56,7 @@ def _fit(layer: Layer, x: Any, *others: Any) -> tuple[Dims, Convolution | Poolin
             _require(
                 len(x) == len(weight) == 2 and x[1] == weight[1] and bias in (None, weight[:1])
             )
-            return (x[0], weight[0]), Convolution(*x, weight[0], Axis(1, 1), Axis(1, 1))
+            return (x[0], weight[0]), Convolution(x[0], x[1], weight[0], Axis(1, 1), Axis(1, 1))
         case Pool():
             geometry = fit_pooling(x, *astuple(layer))
         case AdaptivePool(mode, size):

@@ -96,7 +96,7 @@ class Recorder:
         strides, length = {}, 1
         for axis, size in reversed(list(shape.items())):
             # Rows that lie a large power of two apart would all compete for one cache set.
-            if size > 1 and length * dtype.itemsize % 512 == 0 and length >= 256:
+            if size > 1 and length * dtype.itemsize % 1024 == 0:
                 length += CACHE_LINE // dtype.itemsize
             strides[axis], length = length, length * size
         buffer = Buffer(SHARED, 0, length, dtype)
@@ -170,7 +170,7 @@ class Recorder:
         self.track = main
 
     def prepare(self, source: View, purpose: Hashable, make: Callable[[], T]) -> T:
-        """`make` shared scratch from `source` beforehand or, if that is a table, now and for good."""
+        """`make` shared scratch from `source`: beforehand or, for a table, now and for good."""
         if not source.buffer.is_table:
             with self.beforehand():
                 return make()

@@ -4,7 +4,8 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -106,7 +107,8 @@ def gate(activation: Activation, seen: Value, dy: Value) -> Value:
             return dy * fma(seen * s * (1.0 - s), fma(seen * seen, 3 * scale * cubic, scale), s)
 
 
-class With(NamedTuple):
+@dataclass(frozen=True)
+class With:
     """Like `functools.partial`, but equal to another with the same parts, so code is shared."""
 
     function: Callable[..., Any]

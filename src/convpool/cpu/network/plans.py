@@ -83,7 +83,7 @@ class NetworkPlan:
                     shapes[copy] = shapes[value]
                     self.learning |= {copy} if value in self.learning else set()
                     result.append(CopyStep(x=value, y=copy))
-                    step = replace(step, **{role: copy})
+                    setattr(step, role, copy)
             result.append(step)
         return result
 

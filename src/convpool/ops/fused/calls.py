@@ -110,7 +110,7 @@ def _differentiate(network: Network, tensors: Tensors, gradients: Tensors) -> Te
     )
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views keep the inputs apart, if the caller passed one tensor twice or made one from another.
+        # Views keep the inputs apart, even if one is passed twice or made from another.
         inputs = [tensor.view_as(tensor) for tensor in tensors]
         outputs = interpret(replace(network, nodes=again), inputs)
     pairs = [
