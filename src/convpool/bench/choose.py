@@ -2,10 +2,14 @@
 
 import re
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from convpool.bench.cases import Case, Operator, Pair, listed_cases
 from convpool.bench.families import Family
 from convpool.bench.generate import generated_cases
+from convpool.bench.workloads import Workload
+
+Named = TypeVar("Named", Case, Workload)
 
 # A trial holds several copies of its tensors: ours, PyTorch's, the gradients and their differences.
 MOST_ELEMENTS = 250_000_000
@@ -18,6 +22,11 @@ def family_cases(families: list[Family], names: list[str], generate: int, seed: 
         cases = [case for family in families for case in generated_cases(family, generate, seed)]
     else:
         cases = [case for case in listed_cases() if case.family in families]
+    return named(cases, names)
+
+
+def named(cases: list[Named], names: list[str]) -> list[Named]:
+    """The cases that match any of `names`, or all of them if there is no name."""
     for name in names:
         if not any(fnmatchcase(case.name, name) for case in cases):
             known = ", ".join(case.name for case in cases)

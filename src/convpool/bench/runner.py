@@ -14,7 +14,10 @@ from threading import Thread
 import torch
 
 from convpool.bench.measure import measure, run_peer_alone
+from convpool.bench.measure_network import measure_network
 from convpool.bench.results import Failure, Result, Trial
+from convpool.bench.timing import warm_threads
+from convpool.bench.workloads import Outcome, Workload
 
 
 def run_trials(trials: Iterable[Trial], seconds: float, threads: int) -> Iterator[Result]:
@@ -31,6 +34,15 @@ def run_trials(trials: Iterable[Trial], seconds: float, threads: int) -> Iterato
         worker.shutdown()
 
 
+def run_workloads(workloads: Iterable[Workload], seconds: float, threads: int) -> Iterator[Outcome]:
+    """Each gets a new process, so that its first call finds no kernel compiled by another."""
+    for workload in workloads:
+        with _worker(threads) as worker:
+            future = worker.submit(measure_network, workload, seconds)
+            error = future.exception()
+        yield Outcome(workload, failure=_one_line(error)) if error else future.result()
+
+
 def _worker(threads: int) -> ProcessPoolExecutor:
     # A forked child would inherit a thread pool whose threads are gone.
     return ProcessPoolExecutor(1, get_context("spawn"), _prepare, (threads,))
@@ -40,6 +52,7 @@ def _prepare(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
     Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
+    warm_threads()
 
 
 def _exit_with_parent() -> None:
@@ -53,7 +66,11 @@ def _attempt(trial: Trial, seconds: float) -> Result:
     try:
         return measure(trial, seconds)
     except Exception as error:  # one bad trial should not cost the rest of the run
-        return Failure(trial, " ".join(f"{type(error).__name__}: {error}".split()))
+        return Failure(trial, _one_line(error))
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 def _blame(trial: Trial, seconds: float, threads: int) -> Failure:

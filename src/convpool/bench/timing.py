@@ -2,9 +2,12 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from time import perf_counter
+from time import perf_counter, process_time, sleep
+
+import torch
 
 FEWEST_ROUNDS = 3
+PATIENCE_SECONDS = 3.0
 
 
 def interleave(rivals: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
@@ -21,3 +24,43 @@ def interleave(rivals: Sequence[Callable[[], object]], seconds: float) -> list[l
     finally:
         gc.enable()
     return times
+
+
+def in_bursts(rivals: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """Like `interleave`, but each turn is a burst of calls, as a loop over batches would make.
+
+    Rivals may have thread pools of their own, which go on spinning after a call. So a burst starts
+    only when the process is quiet, and its first fifth, while its threads wake, is not counted.
+    """
+    times: list[list[float]] = [[] for _ in rivals]
+    burst = seconds / FEWEST_ROUNDS / len(rivals)
+    for _ in range(FEWEST_ROUNDS):
+        for rival, own_times in zip(rivals, times, strict=True):
+            _wait_for_quiet()
+            [calls] = interleave([rival], burst)
+            own_times += calls[1 + len(calls) // 5 :]
+    return times
+
+
+def _wait_for_quiet(pause: float = 0.01) -> None:
+    deadline = perf_counter() + PATIENCE_SECONDS
+    while perf_counter() < deadline:
+        before = process_time()
+        sleep(pause)
+        if process_time() - before < pause / 10:
+            return
+
+
+def warm_threads(steady_seconds: float = 0.1) -> None:
+    """Keep PyTorch's threads busy until the system has given each a core of its own.
+
+    New threads can share a core for a second or two, and meanwhile a parallel call that needs
+    microseconds waits for the scheduler's next tick, which is milliseconds away.
+    """
+    numbers = torch.zeros(torch.get_num_threads() * 2**16)  # enough for every thread to get some
+    start = last_stall = now = perf_counter()
+    while now - last_stall < steady_seconds and now - start < PATIENCE_SECONDS:
+        numbers.add_(1)
+        before, now = now, perf_counter()
+        if now - before > 1e-3:
+            last_stall = now

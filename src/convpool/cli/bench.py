@@ -1,4 +1,4 @@
-"""`convpool bench`: our operators beside PyTorch's."""
+"""`convpool bench`: our operators and whole networks beside PyTorch's."""
 
 import json
 from collections.abc import Iterator
@@ -13,10 +13,13 @@ from rich.progress import track
 
 from convpool.bench import report
 from convpool.bench.cases import Operator
-from convpool.bench.choose import custom_case, family_cases
+from convpool.bench.choose import custom_case, family_cases, named
 from convpool.bench.families import Family, Layout, Pass, Precision
 from convpool.bench.results import Failure, Result, Trial, summarise
-from convpool.bench.runner import run_trials
+from convpool.bench.runner import run_trials, run_workloads
+from convpool.bench.workloads import WORKLOADS
+
+TRIAL_SECONDS, NETWORK_SECONDS = 0.15, 3.0
 
 
 def _cases(*names: str, help: str, **options: Any) -> Any:
@@ -36,6 +39,9 @@ def bench(
         int, _cases(help="Draw this many new shapes a family instead.", min=0, max=10_000)
     ] = 0,
     seed: Annotated[int, _cases(help="Which shapes --generate draws.")] = 0,
+    networks: Annotated[
+        bool, typer.Option("--networks", help="Time whole networks instead; --case picks some.")
+    ] = False,
     shape: Annotated[str | None, _shape("The input, such as 8x64x56x56.")] = None,
     operator: Annotated[Operator | None, _shape("conv2d unless given.")] = None,
     out_channels: Annotated[int | None, _shape("The input's unless given.", min=1)] = None,
@@ -55,14 +61,29 @@ def bench(
         int | None, typer.Option(help="For both sides. PyTorch's default.", min=1, max=1024)
     ] = None,
     seconds: Annotated[
-        float, typer.Option(help="Timing for each case, layout and pass.", min=0, max=3600)
-    ] = 0.15,
+        float | None,
+        typer.Option(
+            help=f"Timing for each row: {TRIAL_SECONDS:g}, or {NETWORK_SECONDS:g} for a network.",
+            min=0,
+            max=3600,
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     chart: Annotated[Path | None, typer.Option(help="Draw the ratios in this file.")] = None,
 ) -> None:
     """Time convolution and pooling beside PyTorch's, and check the values."""
     layer = _given(operator=operator, out_channels=out_channels, groups=groups)
     layer |= _given(kernel=kernel, stride=stride, padding=padding, dilation=dilation)
+    threads = threads or torch.get_num_threads()
+    if networks:
+        others = layer | _given(family=family or None, generate=generate or None, shape=shape)
+        others |= _given(layout=layout, chart=chart, **{"pass": timed})
+        if others:
+            raise ValueError(f"--networks takes no --{next(iter(others)).replace('_', '-')}")
+        if dtype is not Precision.FLOAT32:
+            raise ValueError(f"--networks times float32, not {dtype}")
+        seconds = NETWORK_SECONDS if seconds is None else seconds
+        return _bench_networks(case or [], seconds, threads, as_json)
     if shape is None and layer:
         raise ValueError(f"--{next(iter(layer)).replace('_', '-')} needs --shape")
     if shape is None:
@@ -78,13 +99,29 @@ def bench(
 
     choices = product(cases, [layout] if layout else Layout, [timed] if timed else Pass)
     trials = [Trial(*choice, dtype) for choice in choices]
-    threads = threads or torch.get_num_threads()
     run = report.conditions(dtype, threads)
-    pending = run_trials(trials, seconds, threads)
+    pending = run_trials(trials, TRIAL_SECONDS if seconds is None else seconds, threads)
     results = _print_json(run, pending, len(trials)) if as_json else _print_table(run, pending)
     if chart and (summaries := summarise(results)):
         draw_chart(summaries, report.title(run), chart)
     _raise_failures(results)
+
+
+def _bench_networks(names: list[str], seconds: float, threads: int, as_json: bool) -> None:
+    workloads = named(WORKLOADS, names)
+    run = report.conditions(Precision.FLOAT32, threads)
+    if not as_json:
+        typer.echo(f"{report.title(run)}\n\n{report.NETWORK_HEADING}")
+    outcomes = []
+    for outcome in run_workloads(workloads, seconds, threads):
+        outcomes.append(outcome)
+        if not as_json:
+            typer.echo(report.network_row(outcome))
+    if as_json:
+        typer.echo(json.dumps(run | {"networks": list(map(report.network_data, outcomes))}))
+    if failed := [each for each in outcomes if each.failure]:
+        first = f"{failed[0].workload.name}: {failed[0].failure}"
+        raise ValueError(f"{len(failed)} of {len(outcomes)} networks failed; the first was {first}")
 
 
 def _given(**options: Any) -> dict[str, Any]:
