@@ -1,20 +1,30 @@
 import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from idx_files import NAMES, write_dataset
 from PIL import Image
+from torch.testing import assert_close
 
 from convpool.cli import main
+from convpool.training import checkpoints, runs
+from convpool.training.job import Job
 from convpool.training.trainer import Trainer
 
 TRAIN = ["train", "--data", "data", "--epochs", "2", "--batch-size", "32", "--device", "cpu"]
+DRAW_CURVES, DRAW_MISTAKES = Job.draw_curves, Job.draw_mistakes
 
 
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_dataset(tmp_path / "data")
+    # Drawing takes far longer than these tiny runs do. The tests that look at it put it back.
+    monkeypatch.setattr(Job, "draw_curves", lambda job: None)
+    monkeypatch.setattr(Job, "draw_mistakes", lambda job: None)
 
 
 def results(capsys, *options):
@@ -22,17 +32,22 @@ def results(capsys, *options):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-def test_a_run_prints_its_epochs_and_draws_its_curves(capsys):
+def test_a_run_prints_its_epochs_and_draws_its_pictures(capsys, monkeypatch):
+    monkeypatch.setattr(Job, "draw_curves", DRAW_CURVES)
+    monkeypatch.setattr(Job, "draw_mistakes", DRAW_MISTAKES)
     assert main([*TRAIN, "--out", "my [bold] run/曲线"]) == 0
     out, err = capsys.readouterr()
-    assert "near 10% for the first epoch" in out
     assert [line[:9] for line in out.splitlines() if "loss" in line] == ["Epoch 1/2", "Epoch 2/2"]
     assert "my [bold] run" in out
     assert err == ""
-    (picture,) = Path("my [bold] run/曲线").iterdir()
-    assert picture.name == "curves.png"
-    with Image.open(picture) as image:
-        assert len(image.convert("RGB").getcolors(2**24)) > 100
+    run = Path("my [bold] run/曲线")
+    assert sorted(path.name for path in run.glob("[!.]*")) == [
+        *("confusion.png", "curves.png", "mistakes.png"),
+        *("model.safetensors", "resume.safetensors"),
+    ]
+    for picture in run.glob("*.png"):
+        with Image.open(picture) as image:
+            assert len(image.convert("RGB").getcolors(2**24)) > 100
 
 
 def test_a_terminal_sees_a_progress_bar(capsys, monkeypatch):
@@ -52,8 +67,10 @@ def test_json_ends_the_output(capsys):
     assert 0 < 2 * 70 / figures["examples_per_s"] < figures["seconds"]
 
 
-def test_the_backends_agree(capsys):
-    ours, theirs = results(capsys), results(capsys, "--backend", "torch")
+@pytest.mark.parametrize("model", ["lenet", "lenet-relu", "fast"])
+def test_the_backends_agree(capsys, model):
+    options = "--model", model, *(["--lr=1e-5"] if model != "lenet" else [])
+    ours, theirs = results(capsys, *options), results(capsys, *options, "--backend", "torch")
     assert ours["train_loss"] == pytest.approx(theirs["train_loss"], rel=1e-5)
 
 
@@ -67,20 +84,159 @@ def test_a_run_repeats_exactly_until_an_option_changes(capsys):
 def test_runs_do_not_share_the_default_folder():
     for _ in range(2):
         assert main([*TRAIN, "--epochs=1"]) == 0
-    assert len(list(Path("runs").glob("*/curves.png"))) == 2
+    assert len(list(Path("runs").glob("*/model.safetensors"))) == 2
 
 
-def test_ctrl_c_keeps_the_curves_so_far(monkeypatch):
+@pytest.mark.parametrize(
+    ("batch_size", "words"), [(1, "near 10% for the first epoch"), (32, "an epoch here has 4")]
+)
+def test_the_slow_start_of_sigmoids_is_announced(capsys, batch_size, words):
+    write_dataset(Path("data"), train=100)
+    assert main([*TRAIN, "--epochs=1", f"--batch-size={batch_size}"]) == 0
+    assert words in capsys.readouterr().out
+
+
+def interrupt(monkeypatch, after_steps, *options):
     step = Trainer.step
 
-    def interrupted(self, *batch):
-        if self.history:
+    def interrupted(self, *batch, **weight):
+        if self.optimiser.taken == after_steps:
             raise KeyboardInterrupt
-        return step(self, *batch)
+        return step(self, *batch, **weight)
 
-    monkeypatch.setattr(Trainer, "step", interrupted)
-    assert main([*TRAIN, "--out", "run"]) == 130
-    assert Path("run/curves.png").exists()
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", interrupted)
+        assert main([*TRAIN, *options]) == 130
+
+
+def assert_same_end(run, other):
+    for name in (runs.MODEL, runs.RESUME):
+        ours, theirs = (checkpoints.load(Path(folder, name)) for folder in (run, other))
+        assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
+        assert_close(ours.optimiser, theirs.optimiser, rtol=0, atol=0)
+        losses = [[epoch.train_loss for epoch in each.record.history] for each in (ours, theirs)]
+        assert losses[0] == losses[1]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
+
+
+def error(capsys, arguments):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def test_ctrl_c_keeps_the_curves_so_far(capsys, monkeypatch):
+    monkeypatch.setattr(Job, "draw_curves", DRAW_CURVES)
+    interrupt(monkeypatch, 4, "--out", "my run")
+    assert "convpool train --resume 'my run'" in capsys.readouterr().out
+    assert Path("my run/curves.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "steps", "resume"),
+    [
+        ("lenet", 4, ["--resume", "runs/1"]),
+        ("lenet-relu", 1, ["--resume"]),
+        ("fast", 5, [*TRAIN[1:], "--model=fast", "--seed=3", "--out=runs/1", "--resume"]),
+    ],
+)
+def test_resuming_after_ctrl_c_ends_on_the_same_bits(monkeypatch, model, steps, resume):
+    assert main([*TRAIN, "--model", model, "--seed=3", "--out=unbroken"]) == 0
+    interrupt(monkeypatch, steps, "--model", model, "--seed=3")
+    assert main(["train", *resume, "--device=cpu"]) == 0
+    assert_same_end("runs/1", "unbroken")
+
+
+# Dies by SIGKILL just as a finished temporary file is about to become the second epoch's
+# resume.safetensors: the weights are then one epoch ahead of the optimiser's file.
+KILLED = """
+import os, pathlib, signal, sys
+from convpool.cli import main
+replace, names = pathlib.Path.replace, []
+def replace_or_die(path, target):
+    names.append(target.name)
+    if names.count("resume.safetensors") == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(path, target)
+pathlib.Path.replace = replace_or_die
+main(sys.argv[1:])
+"""
+
+
+def test_resuming_after_a_kill_while_saving_ends_on_the_same_bits():
+    arguments = [*TRAIN, "--model=fast", "--epochs=3"]
+    assert main([*arguments, "--out=unbroken"]) == 0
+    killed = subprocess.run([sys.executable, "-c", KILLED, *arguments, "--out=run"], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert len(list(Path("run").glob(".*.safetensors"))) == 1
+    assert main(["train", "--resume", "run", "--device=cpu"]) == 0
+    assert_same_end("run", "unbroken")
+    assert not list(Path("run").glob(".*.safetensors"))
+
+
+def test_a_constant_rate_extends_even_after_the_data_has_moved(capsys):
+    expected = results(capsys, "--epochs=3", "--out=unbroken")
+    results(capsys, "--out=run")
+    Path("data").rename("moved")
+    extended = results(capsys, "--epochs=3", "--out=run", "--resume", "--data=moved")
+    assert extended["test_acc"] == expected["test_acc"]
+    assert_same_end("run", "unbroken")
+    assert main(["train", "--resume", "run", "--device=cpu"]) == 0  # with nothing left to do
+    assert_same_end("run", "unbroken")
+
+
+def test_resuming_refuses_what_would_make_it_another_run(capsys, monkeypatch):
+    interrupt(monkeypatch, 4, "--model=lenet-relu", "--out=run")
+    before = contents("run")
+    write_dataset(Path("other"), seed=1)
+    for option, words in [
+        ("--lr=0.5", "not 0.5: leave out --lr"),
+        ("--model=fast", "has --model lenet-relu, not fast"),
+        ("--epochs=3", "has --epochs 2, not 3"),
+        ("--data=other", "not those that this run began with"),
+        ("--out=typo", "typo holds no resume.safetensors"),
+    ]:
+        assert words in error(capsys, [*TRAIN, "--resume", "--out=run", option])
+    assert contents("run") == before
+    assert main([*TRAIN, "--resume", "--out=run", "--backend=torch"]) == 0
+    assert "Rounding will differ" in capsys.readouterr().out
+
+
+def test_a_new_run_never_overwrites_an_old_one(capsys):
+    results(capsys, "--out=run")
+    before = contents("run")
+    assert "already holds a run" in error(capsys, [*TRAIN, "--out=run", "--seed=1"])
+    assert contents("run") == before
+    Path("run", runs.RESUME).unlink()
+    assert "already holds model.safetensors" in error(capsys, [*TRAIN, "--out=run"])
+
+
+def test_two_processes_cannot_write_one_run(capsys):
+    results(capsys, "--out=run")
+    with runs.hold(Path("run")):
+        assert "another process" in error(capsys, [*TRAIN, "--resume", "--out=run"])
+
+
+@pytest.mark.parametrize(("steps", "words"), [(4, "loss became nan"), (6, "weights stopped")])
+def test_nan_stops_the_run_and_keeps_the_last_good_epoch(capsys, monkeypatch, steps, words):
+    """After the epoch's last step the loss is still finite, and only the weights show it."""
+    results(capsys, "--epochs=1", "--out=good")
+    step = Trainer.step
+
+    def poisoned(self, *batch, **weight):
+        scores = step(self, *batch, **weight)
+        if self.optimiser.taken == steps:
+            self.optimiser.parameters[0].data.fill_(float("nan"))
+        return scores
+
+    monkeypatch.setattr(Trainer, "step", poisoned)
+    line = error(capsys, [*TRAIN, "--out=run"])
+    assert words in line
+    assert "in epoch 2: try a learning rate below 0.9; run/model.safetensors keeps epoch 1" in line
+    assert_same_end("run", "good")
 
 
 @pytest.mark.parametrize(
@@ -95,7 +251,12 @@ def test_ctrl_c_keeps_the_curves_so_far(monkeypatch):
         ("--data=nowhere", 1, "nowhere does not exist"),
         ("--data=red\x1b[31m\nline", 1, r"red\x1b[31m line does not exist"),
         (f"--data=data/{NAMES[0]}", 1, "is a file"),
-        ("--data=large", 1, "(1, 28, 28), but those in large are (1, 32, 32)"),
+        ("--data=small", 1, "at least 12×12 pixels, not 8×8"),
+        ("--image-size=64", 1, "are for folders of images"),
+        ("--image-size=big", 2, "like 48x96, not 'big'"),
+        ("--model=resnet", 2, "'lenet-relu'"),
+        ("--resume", 1, "no run in runs to resume"),
+        ("photos", 2, "photos needs --data"),
         (f"--out=data/{NAMES[0]}", 1, "--out takes a folder"),
         (f"--out=data/{NAMES[0]}/run", 1, "run: Not a directory"),
         ("--epochs=ten", 2, "--epochs"),
@@ -105,7 +266,7 @@ def test_ctrl_c_keeps_the_curves_so_far(monkeypatch):
     ],
 )
 def test_bad_input_gets_one_line(capsys, option, status, words):
-    write_dataset(Path("large"), size=(32, 32))
+    write_dataset(Path("small"), size=(8, 8))
     assert main([*TRAIN, option]) == status
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("convpool: error: ")

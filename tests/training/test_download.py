@@ -108,7 +108,7 @@ def test_a_terminal_sees_progress(monkeypatch, capsys):
 
 def test_the_command_trains_on_what_it_downloads(tmp_path, capsys):
     assert main(["train", "--epochs", "1", "--out", str(tmp_path)]) == 0
-    assert f"70 training and 30 test images from {tmp_path / 'cache'}" in capsys.readouterr().out
+    assert f"10 classes, 28×28 grey, from {tmp_path / 'cache'}" in capsys.readouterr().out
 
 
 def test_without_data_or_network_the_command_says_how_to_get_it(server, tmp_path, capsys):

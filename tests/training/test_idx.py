@@ -51,7 +51,7 @@ def test_copies_and_stray_files_do_not_confuse(tmp_path):
 
 def test_the_labels_decide_the_number_of_classes(tmp_path):
     write_dataset(tmp_path, classes=47)
-    assert idx.load(tmp_path).classes == 47
+    assert idx.load(tmp_path).classes == tuple(map(str, range(47)))
 
 
 def test_two_data_sets_are_ambiguous(tmp_path):

@@ -1,4 +1,5 @@
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,11 +8,12 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 import convpool
-from convpool.models import lenet
+from convpool.models import MODELS, lenet
 from convpool.training import idx
 from convpool.training.devices import choose_device
 from convpool.training.fashion_mnist import DEBIAN_FOLDER
-from convpool.training.trainer import Recipe, Trainer
+from convpool.training.recipes import RECIPES, Recipe
+from convpool.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 
@@ -32,33 +34,13 @@ def seeded_lenet(**options):
     return lenet(**options)
 
 
-def test_the_twins_differ_in_their_layers_alone():
-    ours, twin = seeded_lenet(), seeded_lenet(backend="torch")
-    assert [type(ours[i]) for i in (0, 2, 3, 5)] == [convpool.nn.Conv2d, convpool.nn.AvgPool2d] * 2
-    assert all(type(layer).__module__.startswith("torch.") for layer in twin)
-    assert_close(ours.state_dict(), twin.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("layer", "fans"), [(0, 25 + 150), (3, 150 + 400), (7, 400 + 120), (9, 120 + 84), (11, 84 + 10)]
-)
-def test_weights_fill_xaviers_range(layer, fans):
-    bound = (6 / fans) ** 0.5
-    assert 0.95 * bound < seeded_lenet()[layer].weight.abs().max() <= bound
-
-
-def test_an_unknown_backend_is_refused():
-    with pytest.raises(ValueError, match="convpool, torch, not 'jax'"):
-        lenet(backend="jax")
-
-
 @pytest.mark.parametrize("source", ["noise", pytest.param("fashion", marks=needs_fashion_mnist)])
 def test_ours_follows_its_pytorch_twin_in_lock_step(request, source):
     """The twin is float64, with PyTorch's optimiser; the weights are never copied across."""
     data = request.getfixturevalue(source)
     model, twin = seeded_lenet(), seeded_lenet(backend="torch").double()
     initial = deepcopy(twin.state_dict())
-    trainer = Trainer(model, data, Recipe(), CPU)
+    trainer = Trainer(convpool.accelerate(model), data, Recipe(), CPU)
     optimiser = torch.optim.SGD(twin.parameters(), lr=0.9)
     for size in [256, 256, 96, 1, 37] + [256] * 15:
         indices = torch.randperm(len(data.train))[:size]
@@ -72,6 +54,42 @@ def test_ours_follows_its_pytorch_twin_in_lock_step(request, source):
     for name, weight in model.state_dict().items():
         moved = twin.state_dict()[name] - initial[name]
         assert (weight - initial[name] - moved).norm() < 1e-3 * moved.norm(), name
+
+
+@pytest.mark.parametrize("name", ["lenet-relu", "fast"])
+def test_the_modern_recipes_are_pytorchs_adamw_and_one_cycle(noise, name):
+    """In float64, because AdamW magnifies the rounding of gradients that are nearly zero."""
+    recipe = replace(RECIPES[name], epochs=2, batch_size=50)
+    model, twin = MODELS[name]().double(), MODELS[name](backend="torch").double()
+    twin.load_state_dict(model.state_dict())
+    trainer = Trainer(convpool.accelerate(model), noise, recipe, CPU)
+    optimiser = torch.optim.AdamW(twin.parameters(), weight_decay=recipe.weight_decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.lr, total_steps=12)
+    for _ in range(12):
+        images, labels = torch.rand(8, 1, 28, 28).double(), torch.randint(10, (8,))
+        optimiser.zero_grad()
+        cross_entropy(twin(images), labels, label_smoothing=recipe.label_smoothing).backward()
+        optimiser.step()
+        schedule.step()
+        trainer.step(images, labels)
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_batch_norm_is_up_to_date_after_a_short_epoch(noise):
+    model = MODELS["fast"]()
+    recipe = replace(RECIPES["fast"], batch_size=300)
+    Trainer(convpool.accelerate(model), noise, recipe, CPU).run_epoch()
+    with torch.no_grad():
+        features = model[:2](noise.train.images / 255).double()
+    assert_close(model[2].running_mean, features.mean((0, 2, 3)).float())
+    assert_close(model[2].running_var, features.var((0, 2, 3)).float())
+
+
+def test_small_data_gets_more_steps_and_large_data_the_recipe_itself(noise):
+    suited = RECIPES["fast"].suited_to(noise)
+    assert suited.epochs * suited.steps_an_epoch(300) >= 300
+    many = replace(noise.train, labels=torch.zeros(60_000))
+    assert RECIPES["fast"].suited_to(replace(noise, train=many)) == RECIPES["fast"]
 
 
 def test_figures_weigh_a_short_last_batch_rightly(noise):
@@ -98,7 +116,8 @@ def test_each_epoch_sees_every_image_once_in_a_new_order(noise):
 
 @needs_fashion_mnist
 def test_lenet_learns_fashion_mnist(fashion):
-    trainer = Trainer(seeded_lenet(), fashion, Recipe(), CPU)
+    trainer = Trainer(convpool.accelerate(seeded_lenet()), fashion, Recipe(), CPU)
+    assert fashion.classes[9] == "Ankle boot"
     for _ in range(3):
         epoch = trainer.run_epoch()
     assert epoch.train_loss < 1.2
@@ -114,3 +133,5 @@ def test_a_gpu_is_the_default_where_there_is_one(monkeypatch):
     assert choose_device("CPU") == CPU
     with pytest.raises(ValueError, match=r"'cuda:2'.*cpu, cuda, cuda:0, cuda:1$"):
         choose_device("cuda:2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert choose_device() == torch.device("cuda", 1)

@@ -10,11 +10,13 @@ import typer
 
 from convpool.cli.bench import bench
 from convpool.cli.filter import filter_images
+from convpool.cli.predict import predict
 from convpool.cli.terminal import say
 from convpool.cli.train import train
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command("train")(train)
+app.command("predict")(predict)
 app.command("filter")(filter_images)
 app.command("bench")(bench)
 

@@ -1,125 +1,170 @@
-"""`convpool train`: LeNet on Fashion-MNIST, or on any data set in the same format."""
+"""`convpool train`: a small network on Fashion-MNIST, on IDX files or on folders of images."""
 
 import json
-import os
-from itertools import count
+import re
+import shlex
+from collections.abc import Iterable, Iterator
 from os.path import expanduser
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import torch
 from rich.console import Console
 from rich.progress import Progress
-from typer import Option
+from typer import Argument, BadParameter, Exit, Option
 
 from convpool.cli.terminal import say
-from convpool.models import LENET_INPUT, Backend, lenet
-from convpool.training import fashion_mnist, idx
-from convpool.training.curves import save_curves
-from convpool.training.data import Dataset
+from convpool.models import Backend, ModelName
+from convpool.training import runs
 from convpool.training.devices import choose_device
-from convpool.training.trainer import Recipe, Trainer
+from convpool.training.job import Job, Workshop
+from convpool.training.options import Options
+from convpool.training.pixels import Size
+from convpool.training.team import Team, TeammateFailed, assemble
+from convpool.training.trainer import Diverged
+
+
+def _option(help: str, default: str, **options: Any) -> Any:
+    return Option(help=help, show_default=default, **options)
 
 
 def train(
+    run: Annotated[Path | None, Argument(hidden=True, metavar="")] = None,
     data: Annotated[
         Path | None,
-        Option(
-            metavar="DIR",
-            help="A folder of IDX files, gzipped or not.",
-            show_default="Fashion-MNIST, installed or downloaded",
-        ),
+        _option("A subfolder of images a class, or IDX files.", "Fashion-MNIST", metavar="DIR"),
     ] = None,
+    model: Annotated[ModelName | None, _option("The network.", "lenet; fast for images")] = None,
     out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Where curves.png goes.", show_default="runs/1, runs/2..."),
+        Path | None, _option("Where checkpoints and pictures go.", "runs/1, runs/2", metavar="DIR")
     ] = None,
-    epochs: Annotated[int, Option(help="Passes over the training images.")] = Recipe.epochs,
-    lr: Annotated[float, Option(help="The learning rate.")] = Recipe.lr,
-    batch_size: Annotated[int, Option(help="Images in each step.")] = Recipe.batch_size,
-    seed: Annotated[int, Option(help="Fixes the first weights and the shuffling.")] = Recipe.seed,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda, cuda:1, mps...", show_default="a GPU if there is one")
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run named next or by --out, or the last one.")
+    ] = False,
+    epochs: Annotated[int | None, _option("Passes over the images.", "10; fast: 5")] = None,
+    lr: Annotated[float | None, _option("The highest learning rate.", "the model's")] = None,
+    batch_size: Annotated[int | None, _option("Images in each step.", "256; fast: 128")] = None,
+    seed: Annotated[int | None, _option("Fixes the weights, the order and the split.", "0")] = None,
+    image_size: Annotated[
+        str | None, _option("Resize images: 96, or 48x96.", "their own, up to 64", metavar="HxW")
     ] = None,
-    backend: Annotated[Backend, Option(help="Whose convolution and pooling to run.")] = "convpool",
+    validation: Annotated[float | None, _option("The share of images held out.", "0.2")] = None,
+    device: Annotated[str | None, _option("cpu, cuda, cuda:1, mps...", "a GPU if any")] = None,
+    backend: Annotated[Backend | None, _option("Whose layers to run.", "convpool")] = None,
     as_json: Annotated[bool, Option("--json", help="End with the results as JSON.")] = False,
 ) -> None:
-    """Train LeNet on Fashion-MNIST and draw its learning curves."""
-    recipe = Recipe(epochs, lr, batch_size, seed)
+    """Train LeNet or a relative on Fashion-MNIST, or on your own images."""
+    if run and (out or not resume):
+        raise BadParameter(f"{run} needs --data, --out or --resume in front of it")
+    size, folder = _parse_size(image_size), _expand(run or out)
+    options = Options(_expand(data), model, epochs, lr, batch_size, seed, size, validation, backend)
     chosen_device = choose_device(device)
-    dataset = _load(data)
-    curves = _make_folder(out) / "curves.png"
-
-    torch.manual_seed(seed)
-    trainer = Trainer(lenet(dataset.classes, backend=backend), dataset, recipe, chosen_device)
-    _introduce(trainer, dataset, backend)
-    try:
-        for _ in range(epochs):
-            _run_epoch(trainer)
-    finally:  # a run that is stopped early keeps the curves it has earned
-        if trainer.history:
-            save_curves(trainer.history, curves, f"LeNet: SGD at {lr:g}, batches of {batch_size}")
-            say(f"Curves: {curves}")
-
-    summary = trainer.summary()
-    say(
+    with assemble(chosen_device) as team:
+        screen = Screen(team)
+        workshop = Workshop(chosen_device, team, screen.say, screen.track)
+        try:
+            with (workshop.resume if resume else workshop.start)(options, folder) as job:
+                _introduce(job, screen)
+                _work(job, screen)
+        except TeammateFailed:
+            raise Exit(1) from None
+    summary = job.trainer.summary()
+    screen.say(
         f"Test accuracy {summary['test_acc']:.1%} after {summary['seconds']:.1f} s, "
         f"training at {summary['examples_per_s']:,.0f} examples/s"
     )
     if as_json:
-        say(json.dumps(summary))
+        screen.say(json.dumps(summary))
 
 
-def _load(folder: Path | None) -> Dataset:
-    dataset = idx.load(Path(expanduser(folder)) if folder else fashion_mnist.locate(say))
-    if dataset.image_shape != LENET_INPUT:
-        raise ValueError(
-            f"LeNet takes images of shape {LENET_INPUT}, "
-            f"but those in {dataset.source} are {dataset.image_shape}"
+class Screen:
+    """The terminal, which of several processes only the first one writes to."""
+
+    def __init__(self, team: Team) -> None:
+        self.shown = team.leads
+
+    def say(self, text: str) -> None:
+        if self.shown:
+            say(text)
+
+    def progress(self) -> Progress:
+        console = Console(stderr=True)
+        hidden = not (self.shown and console.is_terminal)
+        # Each refresh takes the interpreter away from the training loop, so there are few.
+        return Progress(console=console, transient=True, refresh_per_second=4, disable=hidden)
+
+    def track(self, items: Iterable[Any], *, total: int) -> Iterator[Any]:
+        with self.progress() as progress:
+            yield from progress.track(items, total, description="Reading images")
+
+
+def _expand(path: Path | None) -> Path | None:
+    return Path(expanduser(path)) if path else None
+
+
+def _parse_size(text: str | None) -> Size | None:
+    if text is None:
+        return None
+    if not (sides := re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×,]\s*(\d{1,9})\s*)?", text)):
+        raise BadParameter(f"--image-size takes a side or height x width, like 48x96, not {text!r}")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _introduce(job: Job, screen: Screen) -> None:
+    data, record, trainer = job.data, job.record, job.trainer
+    channels, height, width = record.preprocessing.shape
+    kind = "grey" if channels == 1 else "colour"
+    ours = record.platform.backend == "convpool" and trainer.device.type == "cpu"
+    processes = f" in {trainer.team.size} processes" if trainer.team.size > 1 else ""
+    screen.say(
+        f"Data: {len(data.train):,} training and {len(data.test):,} test images "
+        f"of {len(data.classes):,} classes, {height}×{width} {kind}, from {data.source}"
+    )
+    screen.say(
+        f"Model: {record.model}, {trainer.parameter_count:,} parameters, on {trainer.device}"
+        f"{processes} with {'convpool' if ours else 'PyTorch'}'s convolution and pooling"
+    )
+    screen.say(f"Recipe: {record.recipe}")
+    if done := len(trainer.history):
+        screen.say(f"Resuming {job.folder} after epoch {done} of {record.recipe.epochs}")
+    elif record.model == "lenet":
+        screen.say(
+            f"Accuracy stays near {1 / len(data.classes):.0%} for the first epoch or so. "
+            "That is expected: sigmoids start slowly."
+            if trainer.steps_an_epoch >= 100
+            else "Sigmoids take some hundreds of steps to start learning, and an epoch here has "
+            f"{trainer.steps_an_epoch}: --model fast suits this data better."
         )
-    return dataset
 
 
-def _make_folder(out: Path | None) -> Path:
-    """Create the output folder now, so that a bad one costs no training time."""
-    numbered = (Path("runs", str(number)) for number in count(1))
-    folder = Path(expanduser(out)) if out else next(path for path in numbered if not path.exists())
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file, and --out takes a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise ValueError(f"{folder} is not writable: choose another folder with --out")
-    return folder
+def _work(job: Job, screen: Screen) -> None:
+    """Run the epochs that are left. A run that stops early keeps the curves it has earned."""
+    history = job.trainer.history
+    try:
+        while len(history) < job.record.recipe.epochs:
+            _run_epoch(job, screen)
+    except KeyboardInterrupt:
+        screen.say(f"Stopped. To go on: convpool train --resume {shlex.quote(str(job.folder))}")
+        job.draw_curves()
+        raise
+    except Diverged as error:
+        job.draw_curves()
+        kept = f"; {job.folder / runs.MODEL} keeps epoch {len(history)}" if history else ""
+        raise ValueError(f"{error}{kept}") if screen.shown else TeammateFailed from error
+    job.draw_curves()
+    job.draw_mistakes()
+    screen.say(f"Saved in {job.folder}: {runs.MODEL}, {', '.join(runs.PICTURES)}")
 
 
-def _introduce(trainer: Trainer, dataset: Dataset, backend: Backend) -> None:
-    ours = backend == "convpool" and trainer.device.type == "cpu"
-    say(
-        f"Data: {len(dataset.train):,} training and {len(dataset.test):,} test images "
-        f"from {dataset.source}"
-    )
-    say(
-        f"Model: LeNet, {trainer.parameter_count:,} parameters, on {trainer.device} "
-        f"with {'convpool' if ours else 'PyTorch'}'s convolution and pooling"
-    )
-    say(
-        f"Accuracy stays near {1 / dataset.classes:.0%} for the first epoch or so. "
-        "That is expected: sigmoids start slowly."
-    )
-
-
-def _run_epoch(trainer: Trainer) -> None:
-    """Show a progress bar for one epoch, and leave a line of results in its place."""
+def _run_epoch(job: Job, screen: Screen) -> None:
+    """Show a progress bar for one epoch, save it, and leave a line of results."""
+    trainer = job.trainer
     total = str(trainer.recipe.epochs)
     name = f"Epoch {len(trainer.history) + 1:{len(total)}}/{total}"
-    console = Console(stderr=True)
-    # Each refresh takes the interpreter away from the training loop, so there are few.
-    with Progress(
-        console=console, transient=True, refresh_per_second=5, disable=not console.is_terminal
-    ) as progress:
+    with screen.progress() as progress:
         bar = progress.add_task(name, total=len(trainer.train) + len(trainer.test))
         epoch = trainer.run_epoch(lambda size: progress.advance(bar, size))
-    say(
+    job.save()
+    screen.say(
         f"{name}  loss {epoch.train_loss:.3f}  train {epoch.train_acc:5.1%}  "
         f"test {epoch.test_acc:5.1%}  {len(trainer.train) / epoch.train_seconds:,.0f} examples/s"
     )

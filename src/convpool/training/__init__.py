@@ -1,1 +1,1 @@
-"""Training an image classifier: its data, the loop, and a picture of how it went."""
+"""Training an image classifier: its data, the loop, checkpoints, and pictures of how it went."""

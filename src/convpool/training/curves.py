@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
 from convpool.files import atomic_path
 from convpool.training.trainer import Epoch
 
 
 def save_curves(history: Sequence[Epoch], path: Path, title: str) -> None:
     """Draw the training loss beside the training and test accuracy."""
-    # Imported here, because every other command would wait half a second for it.
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     figure.suptitle(title)
     loss, accuracy = figure.subplots(1, 2)

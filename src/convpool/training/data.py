@@ -1,31 +1,63 @@
 """Labelled images, held in memory."""
 
+import zlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from convpool.models.twins import ImageShape
+
+MAX_BYTES = 8 * 2**30  # 180 times Fashion-MNIST's training images
+
+
+def to_floats(pixels: Tensor) -> Tensor:
+    """Scale bytes to the numbers from 0 to 1 that a model takes."""
+    return pixels.float().div_(255)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What an image file is made into before a model sees it."""
+
+    channels: int  # 1 for grey, 3 for RGB
+    height: int
+    width: int
+    # The levels that become black and white in images of over 8 bits, as shares of the largest
+    # integer of their type. A 12-bit camera fills only a sixteenth of a 16-bit file's range.
+    black: float = 0.0
+    white: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.channels not in (1, 3) or not self.black < self.white:
+            raise ValueError(f"images need 1 or 3 channels and black below white, unlike {self}")
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.channels, self.height, self.width
+
 
 @dataclass(frozen=True)
 class Examples:
-    """Images of shape (N, C, H, W) and their N class numbers.
+    """Images of shape (N, C, H, W), their N class numbers, and the files they came from, if any.
 
     Pixels stay bytes until a batch is taken, which needs a quarter of the memory of floats.
     """
 
     images: Tensor
     labels: Tensor
+    files: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def to(self, device: torch.device) -> "Examples":
-        return Examples(self.images.to(device), self.labels.to(device))
+        return Examples(self.images.to(device), self.labels.to(device), self.files)
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the chosen images, scaled to [0, 1], and their labels."""
-        images = self.images.index_select(0, indices).float().div_(255)
-        return images, self.labels.index_select(0, indices)
+        return to_floats(self.images.index_select(0, indices)), self.labels.index_select(0, indices)
 
 
 @dataclass(frozen=True)
@@ -34,9 +66,15 @@ class Dataset:
 
     train: Examples
     test: Examples
-    classes: int
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
     source: str
 
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        return tuple(self.train.images.shape[1:])
+    @cached_property
+    def checksum(self) -> int:
+        """Changes with any pixel or label, and with their order."""
+        checksum = 0
+        for examples in (self.train, self.test):
+            for tensor in (examples.images, examples.labels):
+                checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+        return checksum

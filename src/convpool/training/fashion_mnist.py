@@ -23,6 +23,13 @@ CHECKSUMS = {
     "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
 }
 
+# IDX files name no classes, so a copy in any folder is recognised by its test labels.
+TEST_LABELS_CRC = 0x242BC73F
+CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+
 
 def locate(say: Callable[[str], None]) -> Path:
     """Return a folder with the four files: Debian's, or else the cache, filled if need be."""

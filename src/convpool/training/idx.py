@@ -16,7 +16,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from convpool.training.data import Dataset, Examples
+from convpool.training import fashion_mnist
+from convpool.training.data import MAX_BYTES, Dataset, Examples, Preprocessing
 
 FILE_NAMES = {
     ("train", "images"): "train-images-idx3-ubyte",
@@ -24,7 +25,6 @@ FILE_NAMES = {
     ("test", "images"): "t10k-images-idx3-ubyte",
     ("test", "labels"): "t10k-labels-idx1-ubyte",
 }
-MAX_BYTES = 8 * 2**30  # 180 times Fashion-MNIST's training images
 
 # Archivers turn "-idx3" into ".idx3", and MNIST's relatives put their own name in front. A name
 # that starts with a dot is no data: macOS leaves a "._" file beside each file that it copies.
@@ -50,15 +50,21 @@ def load(folder: Path) -> Dataset:
             f"the training images in {folder} are {_sizes(train.images.shape[2:])} "
             f"but the test images are {_sizes(test.images.shape[2:])}"
         )
-    classes = 1 + int(max(train.labels.max(), test.labels.max()))
-    return Dataset(train, test, classes, source=str(files["train", "images"].parent))
+    classes = tuple(map(str, range(1 + int(max(train.labels.max(), test.labels.max())))))
+    if zlib.crc32(test.labels.byte().numpy().data) == fashion_mnist.TEST_LABELS_CRC:
+        classes = fashion_mnist.CLASSES + classes[len(fashion_mnist.CLASSES) :]
+    _, channels, height, width = train.images.shape
+    source = str(files["train", "images"].parent)
+    return Dataset(train, test, classes, Preprocessing(channels, height, width), source)
+
+
+def is_in(folder: Path) -> bool:
+    """Whether any IDX file lies in or just below `folder`."""
+    return any(_NAME.fullmatch(path.name) for level in _LEVELS for path in folder.glob(level))
 
 
 def find_files(folder: Path) -> Files:
     """Return the four files of the nearest complete data set, never a mix of two sets."""
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise ValueError(f"{folder} {problem}: give the folder that holds the IDX files")
     datasets: dict[Path, Files] = defaultdict(dict)
     for level in _LEVELS:
         for path in sorted(folder.glob(level)):  # sorted: a plain file wins over its .gz

@@ -1,35 +1,32 @@
-"""The training loop: minibatch stochastic gradient descent on the cross-entropy."""
+"""The training loop: minibatch gradient descent on the cross-entropy."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
 
-from convpool.training.data import Dataset, Examples
+from convpool.training.data import Dataset
+from convpool.training.optimiser import Optimiser
+from convpool.training.recipes import Recipe
+from convpool.training.team import ALONE, Team
+
+# Figures are added up once in so many steps: a step stays short and never waits for a GPU.
+STRETCH = 64
+# Batch norm's running statistics keep 90% of their value at each step, so they need this many
+# steps to forget where they stood.
+SETTLING_STEPS = 40
+
+OnBatch = Callable[[int], None]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to train. The defaults are the textbook's for LeNet."""
-
-    epochs: int = 10
-    lr: float = 0.9
-    batch_size: int = 256
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.epochs < 1:
-            raise ValueError(f"the number of epochs must be at least 1, not {self.epochs}")
-        if not 0 < self.lr <= torch.finfo(torch.float32).max:
-            raise ValueError(f"the learning rate must be a positive float32, not {self.lr}")
-        if self.batch_size < 1:
-            raise ValueError(f"the batch size must be at least 1, not {self.batch_size}")
-        if not 0 <= self.seed < 2**64:
-            raise ValueError(f"the seed must be from 0 to {2**64 - 1}, not {self.seed}")
+class Diverged(ValueError):
+    """The loss or the weights are no longer finite."""
 
 
 @dataclass(frozen=True)
@@ -46,73 +43,85 @@ class Epoch:
     test_seconds: float
 
 
+@dataclass(frozen=True)
+class Guesses:
+    """For each test image, the most probable class and its probability."""
+
+    classes: Tensor
+    probabilities: Tensor
+
+
 class Trainer:
-    """Trains `model` in place, an epoch a call, and keeps the figures in `history`."""
+    """Trains `model` in place, an epoch a call, and keeps the figures in `history`.
+
+    The members of a team split each batch between them, so a recipe means the same for any team.
+    """
 
     def __init__(
-        self, model: torch.nn.Module, data: Dataset, recipe: Recipe, device: torch.device
+        self,
+        model: torch.nn.Module,
+        data: Dataset,
+        recipe: Recipe,
+        device: torch.device,
+        team: Team = ALONE,
     ) -> None:
         self.model = model.to(device)
-        self.recipe = recipe
-        self.device = device
-        self.classes = data.classes
+        self.recipe, self.device, self.team = recipe, device, team
         self.train, self.test = data.train.to(device), data.test.to(device)
-        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.batch_size = min(recipe.batch_size, len(self.train))
+        self.steps_an_epoch = recipe.steps_an_epoch(len(self.train))
+        steps = recipe.epochs * self.steps_an_epoch
+        self.optimiser = Optimiser(model.named_parameters(), recipe, steps)
         self.shuffler = torch.Generator().manual_seed(recipe.seed)
         self.history: list[Epoch] = []
+        self._learner = self.model if team.size == 1 else self._replicate()
 
-    def run_epoch(self, on_batch: Callable[[int], None] = lambda size: None) -> Epoch:
+    def skip(self, history: Sequence[Epoch]) -> None:
+        """Move the shuffling and the schedule past epochs that an earlier process ran."""
+        for _ in history:
+            self._shuffle()
+        self.optimiser.taken += len(history) * self.steps_an_epoch
+        self.history += history
+
+    def run_epoch(self, on_batch: OnBatch = lambda size: None) -> Epoch:
         """Learn from every training example once, in a new random order, and then test."""
         start = perf_counter()
         self.model.train()
-        order = torch.randperm(len(self.train), generator=self.shuffler)
-        train_loss, train_acc = self._sweep(self.train, order, self.step, on_batch)
+        order = self._shuffle().to(self.device)
+        stretches = order.split(STRETCH * self.batch_size)
+        totals = torch.stack([self._learn(stretch, on_batch) for stretch in stretches])
+        loss, accuracy = (totals.sum(dim=0) / len(order)).tolist()
+        self._settle_statistics(order)
         trained = perf_counter()
-        if not math.isfinite(train_loss):
-            raise ValueError(
-                f"the loss became {train_loss} in epoch {len(self.history) + 1}: "
-                f"try a learning rate below {self.recipe.lr:g}"
-            )
-        self.model.eval()
-        _, test_acc = self._sweep(self.test, torch.arange(len(self.test)), self._predict, on_batch)
-        epoch = Epoch(train_loss, train_acc, test_acc, trained - start, perf_counter() - trained)
-        self.history.append(epoch)
-        return epoch
+        guesses = self.guess(on_batch)
+        self._check_finite("weights", self.model.state_dict().values())
+        self._check_finite("test scores", [guesses.probabilities])
+        correct = int((guesses.classes == self.test.labels.cpu()).sum())
+        seconds = trained - start, perf_counter() - trained
+        self.history.append(Epoch(loss, accuracy, correct / len(self.test), *seconds))
+        return self.history[-1]
 
-    def step(self, images: Tensor, labels: Tensor) -> Tensor:
+    def step(self, images: Tensor, labels: Tensor, weight: float = 1) -> Tensor:
         """Move the weights down one batch's gradient; return the scores from before the move."""
-        scores = self.model(images)
-        gradients = torch.autograd.grad(cross_entropy(scores, labels), self.parameters)
-        # Written out because torch.optim imports PyTorch's compiler, which takes over a second.
-        with torch.no_grad():
-            for parameter, gradient in zip(self.parameters, gradients, strict=True):
-                parameter.sub_(gradient, alpha=self.recipe.lr)
+        scores = self._learner(images)
+        loss = cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
+        (loss if weight == 1 else weight * loss).backward()
+        self.optimiser.step()
         return scores.detach()
 
     @torch.no_grad()
-    def _predict(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.model(images)
-
-    def _sweep(
-        self,
-        examples: Examples,
-        order: Tensor,
-        score: Callable[[Tensor, Tensor], Tensor],
-        on_batch: Callable[[int], None],
-    ) -> tuple[float, float]:
-        """Score the examples batch by batch; return the mean loss and the accuracy.
-
-        Both are computed once, at the end: a step stays short and never waits for a GPU.
-        """
-        order = order.to(self.device)
-        size = min(self.recipe.batch_size, len(order))
-        scores = torch.empty(len(order), self.classes, device=self.device)
-        for indices, batch_scores in zip(order.split(size), scores.split(size), strict=True):
-            batch_scores.copy_(score(*examples.batch(indices)))
-            on_batch(len(indices))
-        labels = examples.labels[order]
-        correct = int((scores.argmax(dim=1) == labels).sum())
-        return float(cross_entropy(scores, labels)), correct / len(labels)
+    def guess(self, on_batch: OnBatch = lambda size: None) -> Guesses:
+        """Classify the test images."""
+        self.model.eval()
+        count = len(self.test)
+        classes = torch.zeros(count, dtype=torch.int64, device=self.device)
+        probabilities = torch.zeros(count, device=self.device)
+        for batch in torch.arange(count, device=self.device).split(self.batch_size):
+            if len(mine := self.team.share_of(batch)):
+                images, _ = self.test.batch(mine)
+                probabilities[mine], classes[mine] = self.model(images).softmax(dim=1).max(dim=1)
+            on_batch(len(batch))
+        return Guesses(self.team.total(classes.cpu()), self.team.total(probabilities.cpu()))
 
     def summary(self) -> dict[str, float]:
         """Return the last epoch's results and the whole run's speed."""
@@ -129,4 +138,59 @@ class Trainer:
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters)
+        return sum(parameter.numel() for parameter in self.optimiser.parameters)
+
+    def _shuffle(self) -> Tensor:
+        return torch.randperm(len(self.train), generator=self.shuffler)
+
+    def _learn(self, stretch: Tensor, on_batch: OnBatch) -> Tensor:
+        """Take a step for each batch; return the summed loss and the number of right answers."""
+        all_scores, all_labels = [], []
+        for batch in stretch.split(self.batch_size):
+            scores, labels = self._step_on_share(batch)
+            all_scores.append(scores)
+            all_labels.append(labels)
+            on_batch(batch.numel())
+        scores, labels = torch.cat(all_scores), torch.cat(all_labels)
+        loss = float(cross_entropy(scores, labels, reduction="sum"))
+        correct = int((scores.argmax(dim=1) == labels).sum())
+        totals = self.team.total(torch.tensor([loss, correct], dtype=torch.float64))
+        if not math.isfinite(totals[0]):
+            raise self._divergence(f"the loss became {totals[0]}")
+        return totals
+
+    def _step_on_share(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        mine = self.team.share_of(batch)
+        count = mine.numel()
+        # Gradients are averaged over members, whose shares of a batch may differ in size. One
+        # with no share must still take part, so it borrows an example and gives it no weight.
+        images, labels = self.train.batch(mine if count else batch[:1])
+        scores = self.step(images, labels, weight=count * self.team.size / batch.numel())
+        return (scores, labels) if count else (scores[:0], labels[:0])
+
+    def _settle_statistics(self, order: Tensor) -> None:
+        """Make batch norm's statistics fit the present weights, and agree across the team."""
+        if self.steps_an_epoch < SETTLING_STEPS:
+            batches = order.tensor_split(self.steps_an_epoch)
+            update_bn((self.train.batch(batch) for batch in batches), self.model)
+        for buffer in self.model.buffers():
+            buffer.copy_(self.team.leaders(buffer.cpu()))
+
+    def _replicate(self) -> torch.nn.Module:
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device)
+        replica = DistributedDataParallel(self.model).eval()
+        # After its first step DDP rearranges the gradients, which changes the order of their sums.
+        # Taking that step idly lets a resumed run round exactly as an unbroken one does.
+        images, _ = self.train.batch(torch.zeros(1, dtype=torch.int64, device=self.device))
+        replica(images).sum().backward()
+        self.optimiser.clear_gradients()
+        return replica.train()
+
+    def _check_finite(self, name: str, tensors: Iterable[Tensor]) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise self._divergence(f"the {name} stopped being finite")
+
+    def _divergence(self, symptom: str) -> Diverged:
+        epoch, rate = len(self.history) + 1, self.recipe.lr
+        return Diverged(f"{symptom} in epoch {epoch}: try a learning rate below {rate:g}")

@@ -1,0 +1,38 @@
+"""Classifying image files with a trained run."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from convpool.training import checkpoints, pixels, runs
+from convpool.training.data import to_floats
+
+
+class Classifier:
+    """The model of a run, behind the preprocessing that its training images went through."""
+
+    def __init__(self, run: Path, device: torch.device | str = "cpu") -> None:
+        checkpoint = checkpoints.load(runs.find_model(run))
+        self.classes = checkpoint.record.classes
+        self.preprocessing = checkpoint.record.preprocessing
+        self.model = checkpoint.model().to(device)
+        self.device = device
+
+    def classify(
+        self, paths: Sequence[Path], invert: bool = False
+    ) -> Iterator[list[tuple[str, float]] | ValueError]:
+        """For each file, yield every class and its probability, likeliest first, or the problem.
+
+        Images go through one by one, so that an answer never depends on the other files given.
+        """
+        form = self.preprocessing
+        for image in pixels.read_all(paths, (form.height, form.width)):
+            if isinstance(image, ValueError):
+                yield image
+                continue
+            levels = torch.from_numpy(pixels.to_bytes(image, form)).to(self.device)
+            with torch.no_grad():
+                [scores] = self.model(to_floats(255 - levels if invert else levels)[None])
+            ranked = zip(self.classes, scores.softmax(dim=0).tolist(), strict=True)
+            yield sorted(ranked, key=lambda pair: -pair[1])
