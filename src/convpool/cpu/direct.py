@@ -79,16 +79,24 @@ def _convolve_tile(
         if taps.size == 0:  # a stride longer than the kernel leaves cells that no window covers
             copy(out, start) if start else fill(out)
         elif cost.uses_stencil(problem.w, lanes):
-            slide(out, windows, taps, lanes, start)
+            slide(out, windows, taps, lanes, start, problem.in_registers)
         else:
-            multiply(out, windows, taps, lanes, start, real=problem.real_cells(tile, both, lanes))
+            multiply(
+                out,
+                windows,
+                taps,
+                lanes,
+                start,
+                real=problem.real_cells(tile, both, lanes),
+                finish=problem.in_registers,
+            )
 
 
 def _tile_size(problem: Problem, lanes: str) -> Sizes:
     """The largest tile whose scratch stays in cache, and that keeps all workers busy."""
     extent, w = problem.extent, problem.w
     budget = recorder().machine.l2_bytes // 4
-    staged = problem.epilogue is not None or not is_fit(problem.y, lanes, lanes in "kn")
+    staged = problem.residual is not None or not is_fit(problem.y, lanes, lanes in "kn")
     at_once = _channels_at_once(problem, lanes, extent["k"])
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from convpool.cpu.axes import full_width
 from convpool.cpu.cost import is_depthwise, real_share, unfolds_columns
-from convpool.cpu.elementwise import Function, apply
+from convpool.cpu.elementwise import Function, apply, identity
 from convpool.cpu.padding import is_inside
 from convpool.cpu.product_tables import Real
 from convpool.cpu.staging import is_fit, staged_copy, staged_window
@@ -25,7 +25,7 @@ class Problem:
     w: View
     y: View
     sweeps: dict[str, Sweep]  # for h and for w
-    epilogue: Function | None = None  # of each output and, if there is one, its residual
+    epilogue: Function = identity  # of each output and, if there is one, its residual
     residual: View | None = None
 
     def simplified(self) -> Problem:
@@ -54,11 +54,15 @@ class Problem:
         }
         return Problem(x, self.w, y, sweeps, self.epilogue, *residual)
 
+    @property
+    def in_registers(self) -> Function:
+        """What kernels apply to each sum before they store it."""
+        return identity if self.residual else self.epilogue
+
     def finish(self, tile: Tile) -> None:
-        """Apply the epilogue to a tile of outputs, which is still in cache."""
-        if self.epilogue:
-            extra = [self.residual[tile]] if self.residual else []
-            apply(self.epilogue, self.y[tile], self.y[tile], *extra)
+        """With a residual, the epilogue comes after each tile of outputs, while that is in cache."""
+        if self.residual:
+            apply(self.epilogue, self.y[tile], self.y[tile], self.residual[tile])
 
     @property
     def extent(self) -> Sizes:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator
 
 from convpool.cpu.axes import ceil_div, even_share, fitting_width, full_width
+from convpool.cpu.elementwise import Function, apply, identity
 from convpool.cpu.product_tables import Real, Walk, tables
 from convpool.simd import (
     INT,
@@ -50,6 +51,7 @@ def _product(
     columns: int,
     width: int,
     add: bool,
+    finish: Function,
 ) -> None:
     """A block of rows × columns sums stays in registers while the taps go by.
 
@@ -76,7 +78,7 @@ def _product(
             for row, k in cells:
                 sums[row][k].value += out_rows[row][k, lanes]
         for row, k in cells:
-            out_rows[row][k, lanes] = sums[row][k].value
+            out_rows[row][k, lanes] = finish(sums[row][k].value)
 
 
 def _cheapest_order(rows: int, columns: int) -> list[tuple[int, int]]:
@@ -112,8 +114,9 @@ def multiply(
     add: bool = False,
     chain: int = 1024,
     real: tuple[Real, ...] = (),
+    finish: Function = identity,
 ) -> None:
-    """out = start + Σ a × b, or out += Σ a × b, summed over the axes that `out` lacks.
+    """out = finish(start + Σ a × b), or out += Σ a × b, over the axes that `out` lacks.
 
     `b` and `out` have the axis k, and `a` does not. A `b` that is packed into panels has k within
     a panel and an axis p across them. `lanes` names the axis to vectorise: k, an axis of places,
@@ -144,7 +147,11 @@ def multiply(
             for panel, b_panel in each_panel(b, k, columns):
                 start_panel = None if adding or start is None else start[panel]
                 operands = out[panel], start_panel, a[chunk], b_panel[chunk]
-                _multiply_panel(*operands, "".join(taps), lanes, adding, known)
+                _multiply_panel(
+                    *operands, "".join(taps), lanes, adding, known, identity if cut else finish
+                )
+        if most < math.prod(taps.values()) and finish is not identity:
+            apply(finish, out, out)
 
 
 def _tap_sizes(out: View, a: View, b: View, lanes: str, real: tuple[Real, ...]) -> dict[str, int]:
@@ -190,6 +197,7 @@ def _multiply_panel(
     lanes: str,
     add: bool,
     real: tuple[Real, ...],
+    finish: Function,
 ) -> None:
     for view in (out, a, b):
         view.check_bounds()  # in full, since the kernel sees only their first elements
@@ -216,7 +224,16 @@ def _multiply_panel(
     origin = dict.fromkeys([*place_axes, *tap_axes], 0)
     operands = out.at(**origin), start, a.at(**origin), b.at(**origin)
     lookups = map(recorder().table, ("prx", "ty", "pz"), found)
-    run(_product, *operands, *lookups, rows=rows, columns=columns, width=width, add=add)
+    run(
+        _product,
+        *operands,
+        *lookups,
+        rows=rows,
+        columns=columns,
+        width=width,
+        add=add,
+        finish=finish,
+    )
 
 
 def _walk(axis: str, step: int, first: View, second: View) -> Walk:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from convpool.cpu.axes import even_share, fitting_width, full_width
+from convpool.cpu.elementwise import Function, identity
 from convpool.cpu.product import whole_vectors
 from convpool.simd import (
     Array,
@@ -60,7 +61,15 @@ Sums = dict[tuple[int, int, int], Variable]
 
 @kernel("utv utv upcvm ukcvm", fixed="v")
 def _stencil(
-    out: Array, start: Array | None, x: Array, w: Array, *, block: Block, taps: Taps, add: bool
+    out: Array,
+    start: Array | None,
+    x: Array,
+    w: Array,
+    *,
+    block: Block,
+    taps: Taps,
+    add: bool,
+    finish: Function,
 ) -> None:
     zero = constant(0, out.dtype, block.width)
     cells = list(itertools.product(range(block.u), range(block.t), range(block.vectors)))
@@ -76,7 +85,7 @@ def _stencil(
         for (u, t, v), result in sums.items():
             if add:
                 result.value += outputs[u, t, lanes[v]]
-            outputs[u, t, lanes[v]] = result.value
+            outputs[u, t, lanes[v]] = finish(result.value)
 
 
 @contextmanager
@@ -124,8 +133,10 @@ def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None
                 sums[u, t, v].add_product(value, weights[k])
 
 
-def slide(out: View, windows: View, w: View, lanes: str, start: View | None = None) -> None:
-    """out = start + Σ over c, i and j of windows × w, with the axis g or w in the lanes."""
+def slide(
+    out: View, windows: View, w: View, lanes: str, start: View | None, finish: Function
+) -> None:
+    """out = finish(start + Σ over c, i and j of windows × w), with the axis g or w in the lanes."""
     # Sliding down the image lets the loops run along its rows, which the prefetcher follows.
     streams = lanes == "w" or (windows.buffer.is_argument and out.shape["h"] > 1)
     down = streams or out.shape["w"] < min(out.shape["h"], 4)
@@ -142,7 +153,7 @@ def slide(out: View, windows: View, w: View, lanes: str, start: View | None = No
     )
     t = even_share(out.shape["t"], min(most_sums // vectors, 8 if few_registers else 14))
     block = Block(1, t, vectors, width, t_outside=down and lanes == "g")
-    _launch(out, start and _cast(start, axes), windows, w, block, chunk, add=False)
+    _launch(out, start and _cast(start, axes), windows, w, block, chunk, add=False, finish=finish)
 
 
 def slide_over_gradient(sums: View, windows: View, dy: View, lanes: str) -> None:
@@ -164,7 +175,14 @@ def _cast(view: View, axes: str, channels: str = "mK") -> View:
 
 
 def _launch(
-    out: View, start: View | None, windows: View, w: View, block: Block, chunk: int, add: bool
+    out: View,
+    start: View | None,
+    windows: View,
+    w: View,
+    block: Block,
+    chunk: int,
+    add: bool,
+    finish: Function = identity,
 ) -> None:
     # Fold the windows (t) and their taps (k) back into the one axis of positions that they share.
     pitch = math.gcd(windows.strides["t"], windows.strides["k"]) or 1
@@ -182,4 +200,4 @@ def _launch(
         unrolled=w.shape["c"] if small else 0,
         mixes=w.shape.get("m", 1) > 1,
     )
-    run(_stencil, out, start, x, w, block=block, taps=taps, add=add)
+    run(_stencil, out, start, x, w, block=block, taps=taps, add=add, finish=finish)

@@ -47,7 +47,8 @@ class _DirectSums(WeightSums):
         if bias_sums:
             columns = dy.shape["k"] if "p" in dy.shape else bias_sums.shape["k"]
             for panel, dy_panel in each_panel(dy, bias_sums.shape["k"], columns):
-                total(bias_sums[panel], dy_panel, add=True)
+                terms = dy_panel.split("n", "l", full_width(dy)) if lanes == "n" else dy_panel
+                total(bias_sums[panel], terms, add=True)
         if cost.uses_stencil(problem.w, lanes):
             slide_over_gradient(sums, windows, dy, lanes)
         else:

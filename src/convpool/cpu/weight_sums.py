@@ -118,7 +118,9 @@ class WeightSums(ABC):
             return recorder().allocate(view.dtype, shape, shared=workers > 0)
 
         dw, db = gradients
-        return allocate(dw, self.sums_per_pair), db and allocate(db, {})
+        return allocate(dw, self.sums_per_pair), db and allocate(
+            db, {"l": full_width(db)} if self.lanes == "n" else {}
+        )
 
     def order_of_sums(self) -> str:
         """Like the weights', so that the last copy is one long transpose."""

@@ -24,8 +24,8 @@ def _clamp(x: Value, low: float, high: float) -> Value:
     return minimum(high, maximum(low, x))  # in this order, a NaN stays a NaN
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """2ⁿ and e^r - 1, where x = n × ln 2 + r and r is small enough for a short Taylor series."""
+def _reduce(x: Value) -> tuple[Value, Value, Value]:
+    """p, r and s such that e^x = p × (1 + r × s), with p a power of two and r small."""
     x = _clamp(x, -88.0, 88.7)  # these give 0 and infinity
     # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the last bits as an exponent.
     magic = 1.5 * 2**23 + 127
@@ -33,22 +33,21 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     n, ln2 = shifted - magic, float(np.float32(math.log(2)))
     r = fma(n, ln2 - math.log(2), fma(n, -ln2, x))
     power = (shifted.reinterpret(np.dtype(np.int32)) << 23).reinterpret(x.type.dtype)
-    return power, r * _polynomial(r, [1 / math.factorial(k) for k in range(6, 0, -1)])
+    return power, r, _polynomial(r, [1 / math.factorial(k) for k in range(6, 0, -1)])  # Taylor
 
 
 def _exp(x: Value) -> Value:
-    power, rest = _exp_parts(x)
-    return power * (rest + 1.0)
+    power, r, series = _reduce(x)
+    return power * fma(r, series, 1.0)
 
 
 def _sigmoid(x: Value) -> Value:
-    power, rest = _exp_parts(-x)
-    return 1.0 / fma(power, rest + 1.0, 1.0)
+    return 1.0 / (1.0 + _exp(-x))
 
 
 def _tanh(x: Value) -> Value:
-    power, rest = _exp_parts(_clamp(x + x, -20.0, 20.0))
-    grown = fma(power, rest, power - 1.0)  # e^2x - 1, without losing a small x
+    power, r, series = _reduce(_clamp(x + x, -20.0, 20.0))
+    grown = fma(power, r * series, power - 1.0)  # e^2x - 1, without losing a small x
     return grown / (grown + 2.0)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from convpool.cpu.axes import full_width
 from convpool.cpu.copying import copy
+from convpool.cpu.elementwise import Function
 from convpool.cpu.problem import Problem
 from convpool.cpu.product import multiply, panel_width
 from convpool.cpu.staging import is_fit, scratch_like, staged_input
@@ -55,8 +56,10 @@ def convolve(problem: Problem, bias: View | None) -> None:
         if staged:
             target = scratch_like(target, "k", whole=True)
         products = _multiply(points, weights.points, tile)
-        transforms.transform(transforms.outputs, patches_of(target), products, "hwk", start)
-        _redo_directly(target, source, weights.plain, start, flags)
+        transforms.transform(
+            transforms.outputs, patches_of(target), products, "hwk", start, problem.in_registers
+        )
+        _redo_directly(target, source, weights.plain, start, flags, problem.in_registers)
         if staged:
             copy(y[tile], target.crop(y[tile].shape))
         problem.finish(tile)
@@ -85,14 +88,16 @@ def _multiply(points: View, weights: View, tile: Tile) -> View:
     return products
 
 
-def _redo_directly(target: View, source: View, w: View, start: View | None, flags: View) -> None:
+def _redo_directly(
+    target: View, source: View, w: View, start: View | None, flags: View, finish: Function
+) -> None:
     windows = source.windows("h", "i", 3, 1).windows("w", "j", 3, 1)
     for patch in tiles(
         {"n": runs(target.shape["n"], 1), **{a: runs(target.shape[a], 4) for a in "hw"}}
     ):
         place = {axis: span.start // span.size for axis, span in patch.items()}
         with only_if(flags.at(**place)):
-            multiply(target[patch], windows[patch], w, "k", start)
+            multiply(target[patch], windows[patch], w, "k", start, finish=finish)
 
 
 def _tile_size(problem: Problem) -> Sizes:

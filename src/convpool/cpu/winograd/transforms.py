@@ -15,6 +15,7 @@ the customary ±1 and ±2, and ± pairs let each transform share its even and od
 from collections.abc import Callable, Sequence
 
 from convpool.cpu.axes import fitting_width, full_width
+from convpool.cpu.elementwise import Function, identity
 from convpool.simd import Array, Lanes, Value, View, cover, fma, kernel, loop, run
 
 A, B = 5 / 8, 3 / 2
@@ -79,7 +80,14 @@ def tap_gradients(m: Sequence[Value]) -> list[Value]:
 
 @kernel("abIJv abijv v", fixed="v")
 def _transform(
-    out: Array, x: Array, bias: Array | None, *, function: Transform, size: int, width: int
+    out: Array,
+    x: Array,
+    bias: Array | None,
+    *,
+    function: Transform,
+    size: int,
+    width: int,
+    finish: Function,
 ) -> None:
     with loop(out.shape[0]) as a, loop(out.shape[1]) as b, cover(out.shape[4], width) as v:
         source, target, lanes = x.from_(a, b, 0, 0, v), out.from_(a, b, 0, 0, v), Lanes(0, width)
@@ -87,12 +95,19 @@ def _transform(
         columns = [function([source[0, 0, i, j, lanes] for i in range(size)]) for j in range(size)]
         for i, row in enumerate(zip(*columns, strict=True)):
             for j, value in enumerate(function(row)):
-                target[0, 0, i, j, lanes] = value if offset is None else value + offset
+                target[0, 0, i, j, lanes] = finish(value if offset is None else value + offset)
 
 
-def transform(function: Transform, out: View, x: View, axes: str, bias: View | None = None) -> None:
+def transform(
+    function: Transform,
+    out: View,
+    x: View,
+    axes: str,
+    bias: View | None = None,
+    finish: Function = identity,
+) -> None:
     """Transform the squares along i and j. `axes` names two axes of squares, then the lanes'."""
     out, x = out.rename(axes + "ij", "abvIJ"), x.rename(axes, "abv")
     width = fitting_width(out.shape["v"], full_width(out))
-    options = {"function": function, "size": x.shape["i"], "width": width}
+    options = {"function": function, "size": x.shape["i"], "width": width, "finish": finish}
     run(_transform, out, x, bias and bias.rename(axes, "abv"), **options)
