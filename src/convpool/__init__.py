@@ -2,7 +2,8 @@
 
 from convpool import models, nn, reference
 from convpool.geometry import GeometryError
-from convpool.nn.acceleration import accelerate
+from convpool.nn.acceleration import accelerate, describe
+from convpool.nn.freezing import CaptureError, freeze
 from convpool.ops import (
     adaptive_avg_pool2d,
     adaptive_max_pool2d,
@@ -16,6 +17,7 @@ from convpool.ops import (
 )
 
 __all__ = [
+    "CaptureError",
     "GeometryError",
     "accelerate",
     "adaptive_avg_pool2d",
@@ -24,6 +26,8 @@ __all__ = [
     "conv2d",
     "conv_transpose2d",
     "corr2d",
+    "describe",
+    "freeze",
     "max_pool2d",
     "models",
     "nn",

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from convpool.bench.results import Failure
+from convpool.bench.workloads import Outcome
 from convpool.cli import main
 
 
@@ -36,6 +37,22 @@ def test_a_table_and_a_chart_of_a_listed_case(capsys, tmp_path):
         assert len(chart.convert("RGB").getcolors(2**24)) > 100
 
 
+def test_a_network_by_name(capsys):
+    assert main(["bench", "--networks", "--case", "cifar*", "--seconds", "0", "--json"]) == 0
+    [row] = json.loads(capsys.readouterr().out)["networks"]
+    assert (row["case"], row["target"]) == ("cifar-step", 3)
+    assert row["ratio"] == pytest.approx(min(row["peers_ms"].values()) / row["ours_ms"])
+
+
+def test_a_failed_network_fails_the_run(capsys, monkeypatch):
+    def failing(workloads, *_):
+        return (Outcome(workload, failure="the reason") for workload in workloads)
+
+    monkeypatch.setattr(sys.modules["convpool.cli.bench"], "run_workloads", failing)
+    assert main(["bench", "--networks", "--case", "*-inference"]) == 1
+    assert capsys.readouterr().out.count("FAILED  the reason") == 2
+
+
 @pytest.mark.parametrize(
     ("is_ours", "status", "word"), [(True, 1, "FAILED"), (False, 0, "skipped")]
 )
@@ -56,6 +73,9 @@ def test_only_our_own_failures_fail_the_run(capsys, monkeypatch, is_ours, status
         (["--kernel", "5"], "--kernel needs --shape"),
         (["--shape", "1x1x8x8", "--family", "thin"], "leave out --family"),
         (["--shape", "1x1x2x2"], "does not fit"),
+        (["--networks", "--case", "vgg"], "choose from train-command, lenet-step"),
+        (["--networks", "--pass", "forward"], "--networks takes no --pass"),
+        (["--networks", "--dtype", "float64"], "times float32"),
         (["--chart", "chart.doc"], "end its name in .png"),
         (["--chart", "no/such/folder/chart.png"], "there is no folder"),
     ],

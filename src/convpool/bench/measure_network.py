@@ -29,6 +29,10 @@ from convpool.nn.freezing import freeze
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
 
 COMMAND_EPOCHS = 3
+TORCH_LAYOUTS: dict[str, Any] = {
+    "torch": torch.contiguous_format,
+    "torch channels_last": torch.channels_last,
+}
 
 
 def measure_network(workload: Workload, seconds: float) -> Outcome:
@@ -89,7 +93,7 @@ def _measure_inference(
     first_call = perf_counter() - start
     error = _checked("scores", relative_error([scores], [expected]), OUTPUT_TOLERANCE)
     peers: dict[str, Callable[[], Tensor]] = {
-        name: partial(*pair) for name, pair in _in_both_layouts(model, images).items()
+        name: partial(twin, x) for name, (twin, x) in _in_both_layouts(model, images).items()
     }
     peers |= installed_runtimes(model, images)
     for name, peer in peers.items():
@@ -98,11 +102,10 @@ def _measure_inference(
 
 
 def _in_both_layouts(model: nn.Module, images: Tensor) -> dict[str, tuple[nn.Module, Tensor]]:
-    layouts: dict[str, Any] = {"torch": torch.contiguous_format}
-    layouts["torch channels_last"] = torch.channels_last
+    anything: Any = model  # PyTorch's annotations of `Module.to` leave out memory_format
     return {
-        name: (deepcopy(model).to(memory_format=layout), images.to(memory_format=layout))  # type: ignore[call-overload]
-        for name, layout in layouts.items()
+        name: (deepcopy(anything).to(memory_format=layout), images.to(memory_format=layout))
+        for name, layout in TORCH_LAYOUTS.items()
     }
 
 

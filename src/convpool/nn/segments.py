@@ -60,7 +60,8 @@ def replace(
 ) -> Node:
     """Put `run(*inputs)`, which returns a tuple of the outputs, in the segment's place.
 
-    `inputs` are by default all of the segment's. Segments may be replaced in any order, or left.
+    `inputs` are by default all of the segment's. Segments may be replaced in any order. They
+    may also be left, unless `single_output` has reordered their in-place nodes.
     """
 
     def fused(*tensors: Any) -> Any:  # torch.fx writes calls of functions only

@@ -1,21 +1,28 @@
-"""Running a user's model on our kernels."""
+"""Running a user's model, with its own parameters, as a few fused programs.
 
-import copy
+`twins` makes the object that the user holds. At each call, `forward` finds a `capture` whose guards
+hold, or makes one: the forward runs in a `sandbox` while a `tracer` records it, and the `layers`
+in the graph, however they are spelt (`idioms`), are gathered into segments.
+"""
+
 from typing import TypeVar
 
-import torch
+from torch.nn import Module
 
-from convpool.nn import convolution, pooling
+from convpool.nn.acceleration.report import describe
+from convpool.nn.acceleration.twins import twin
 
-M = TypeVar("M", bound=torch.nn.Module)
+__all__ = ["accelerate", "describe"]
+
+M = TypeVar("M", bound=Module)
 
 
 def accelerate(model: M) -> M:
-    """The same model, with the same parameter objects, on convpool's layers."""
-    twin = copy.copy(model)
-    kind = type(model)
-    ours = getattr(convolution, kind.__name__, None) or getattr(pooling, kind.__name__, None)
-    if isinstance(ours, type) and ours.__base__ is kind:
-        twin.__class__ = ours
-    twin._modules = {name: child and accelerate(child) for name, child in model._modules.items()}
-    return twin
+    """Return the same model, with the same parameters and results, running fused on our kernels.
+
+    The two share all their state, so either may be trained, saved, hooked or changed. `model`
+    itself goes on running as before. `convpool.describe` says what was fused.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
+    return twin(model)

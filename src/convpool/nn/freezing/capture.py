@@ -1,8 +1,10 @@
 """From a model to a graph of PyTorch's operators that overwrites nothing, by `torch.export`."""
 
+import logging
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,9 @@ from convpool.nn.convolution import Conv2d, ConvTranspose2d
 from convpool.nn.freezing.graphs import example
 from convpool.nn.freezing.in_place import remove_in_place
 from convpool.nn.freezing.inputs import Dimension, Signature
+
+# Pruning, weight_norm and LSTMs set their weights before each call, which is harmless here.
+_COMPUTED_WEIGHTS = r"The tensor attributes? (\S*(weight|bias)\S* )+(was|were) assigned"
 
 
 class CaptureError(RuntimeError):
@@ -48,16 +53,9 @@ def capture(
 
     `keep` is given each tensor that the model holds, and returns the one for the graph to use.
     """
-    blanks = signature.blanks()
-    automatic = torch.export.Dim.AUTO
-    shapes = tuple({j: automatic for k, j in free if k == i} for i in range(len(blanks)))
     flat = _Flat(model, signature)
-    exported = torch.export.export(
-        flat, (blanks,), dynamic_shapes=(shapes,) if free else None, strict=False
-    )
-    if not remove_in_place(exported.graph):
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch's own
-            exported = exported.run_decompositions({})  # thorough, but as slow as exporting again
+    with _quietly():
+        exported = _export(flat, signature.blanks(), free)
     _drop_side_effects(exported)
     _note_algorithms(exported.graph, flat)
     held, inputs = exported.state_dict | exported.constants, []
@@ -70,6 +68,30 @@ def capture(
         else:
             raise CaptureError(f"it needs {spec.target or spec.kind.name}, which is not a tensor")
     return Capture(exported.graph_module, exported.call_spec.out_spec, inputs)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error, then raises it
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _COMPUTED_WEIGHTS)
+            warnings.filterwarnings("ignore", category=FutureWarning)  # PyTorch's, about itself
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
+def _export(flat: _Flat, tensors: tuple[Tensor, ...], free: Collection[Dimension]) -> Any:
+    automatic = torch.export.Dim.AUTO
+    shapes = tuple({j: automatic for k, j in free if k == i} for i in range(len(tensors)))
+    exported = torch.export.export(
+        flat, (tensors,), dynamic_shapes=(shapes,) if free else None, strict=False
+    )
+    if remove_in_place(exported.graph):
+        return exported
+    return exported.run_decompositions({})  # thorough, but slower than exporting was
 
 
 def _drop_side_effects(exported: Any) -> None:
@@ -98,7 +120,11 @@ def _note_algorithms(graph: fx.Graph, model: nn.Module) -> None:
 def explain(model: nn.Module, signature: Signature, error: Exception) -> CaptureError:
     """Why capturing failed. If the model itself refuses such inputs, this raises its own error."""
     _Flat(model, signature)(signature.blanks())
-    cause = str(error).strip().partition("\n")[0]
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    if "register a pytree" in cause:
+        cause = (
+            cause.partition(". ")[0] + " (for a dataclass, call torch.export.register_dataclass)"
+        )
     if type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
         cause = "what it does depends on the values in a tensor"
     shapes = ", ".join(str(tuple(layout.shape)) for layout in signature.layouts)
@@ -113,6 +139,6 @@ def _place(error: Exception) -> str:
     libraries = Path(torch.__file__).parent, Path(__file__).parent
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        if frame.name == "forward" and not any(map(path.is_relative_to, libraries)):
+        if path.name != "contextlib.py" and not any(map(path.is_relative_to, libraries)):
             return f", at {frame.filename}:{frame.lineno}: {frame.line}"
     return ""

@@ -3,7 +3,7 @@
 A constant, such as a weight, is a placeholder that holds its value. All come before the inputs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -53,7 +53,7 @@ def value(argument: Any) -> Any:
     return argument.meta["constant"] if is_constant(argument) else argument
 
 
-def add_constant(graph: Graph, tensor: Tensor) -> Node:
+def add_constant(graph: Graph, tensor: Tensor | Sequence[Tensor]) -> Node:
     with graph.inserting_before():
         node = graph.placeholder("constant")
     node.target = node.name  # which has been made unique

@@ -56,8 +56,8 @@ class Signature(NamedTuple):
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype, device in self.layouts
         ]
-        for blank in blanks:
-            blank.untyped_storage().fill_(0)
+        for blank in blanks:  # through the storage, since an expanded tensor cannot be written
+            blank.as_strided([blank.untyped_storage().nbytes() // blank.itemsize], [1]).zero_()
         return tuple(blanks)
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -52,7 +52,8 @@ def recognise(node: Node) -> Match | None:
     if node.op != "call_function" or not node.args or not _is_features(first(node)):
         return None
     if node.target is ops.adaptive_max_pool2d and len(node.all_input_nodes) == 1:
-        return Match(AdaptivePool("max", pair("size", node.args[1])), [first(node)])
+        size: Any = node.args[1]
+        return Match(AdaptivePool("max", tuple(size)), [first(node)])
     if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
         return None
     named = arguments(node)
@@ -68,7 +69,7 @@ def recognise(node: Node) -> Match | None:
         return Match(BatchNorm(False, eps=named["eps"]), list(named.values())[:5])
     name = schema(node).name.removeprefix("aten::")
     layer = _layer(name, named) if len(node.all_input_nodes) == 1 else None
-    return layer and Match(layer, [first(node)])
+    return None if layer is None else Match(layer, [first(node)])
 
 
 def use_our_functions(graph: Graph) -> None:
@@ -110,10 +111,10 @@ def _through_padding(image: Node, own: tuple[int, int]) -> tuple[Node, Padding, 
     """Take over the work of a padding call just before a convolution."""
     if image.target is aten.pad.default and len(image.all_input_nodes) == 1:
         source, widths, mode, fill = arguments(image).values()
-        left, right, top, bottom, *others = (*widths, 0, 0, 0, 0)
+        left, right, top, bottom = [*widths, 0, 0, 0, 0][:4]
         is_zeros = mode == "constant" and not fill
         is_border = mode != "constant" and own == (0, 0)
-        if (is_zeros or is_border) and min(widths, default=0) >= 0 and not any(others):
+        if (is_zeros or is_border) and min(widths, default=0) >= 0 and not any(widths[4:]):
             rows, columns = (top + own[0], bottom + own[0]), (left + own[1], right + own[1])
             return source, (rows, columns), "zeros" if is_zeros else mode
     return image, own, "zeros"
@@ -121,8 +122,8 @@ def _through_padding(image: Node, own: tuple[int, int]) -> tuple[Node, Padding, 
 
 def _layer(name: str, named: dict[str, Any]) -> Layer | None:
     """The layers that take one tensor."""
-    settings = [tuple(each) if isinstance(each, list) else each for each in named.values()][1:]
-    match name, settings:
+    settings: list[Any] = [tuple(v) if isinstance(v, list) else v for v in named.values()]
+    match name, settings[1:]:
         case "relu" | "sigmoid" | "tanh" | "silu", []:
             return Activation(name)
         case "gelu", [approximation]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_unflatten
 
-from convpool.geometry.network import Activation, Add, BatchNorm, Flatten, Network
+from convpool.geometry.network import Activation, Add, BatchNorm, Flatten
 from convpool.nn import segments
 from convpool.nn.freezing.capture import Capture
 from convpool.nn.freezing.folding import fold_into_weights
@@ -23,21 +23,13 @@ from convpool.ops.fused import Frozen
 _LIGHT_LAYERS = Activation, Add, BatchNorm, Flatten
 
 
-class Part:
-    """One network, with its weights packed."""
-
-    def __init__(self, network: Network, constants: list[Tensor]) -> None:
-        self.network, self.constants = network, constants
-        self.run = Frozen(network, constants)
-
-
 class Program:
-    def __init__(self, signature: Signature, captured: Capture, known: Sequence[Part]) -> None:
-        """`known` are the parts of programs for other shapes, whose packed weights may serve."""
+    def __init__(self, signature: Signature, captured: Capture, known: Sequence[Frozen]) -> None:
+        """`known` are the networks of programs for other shapes, whose packed weights may serve."""
         graph = captured.module.graph
         simplify(graph)
         fold_into_weights(graph)
-        self.parts: dict[Any, Part] = {}  # by the function that the graph calls for each
+        self.parts: dict[Any, Frozen] = {}  # by the function that the graph calls for each
         for segment in _worthwhile_segments(graph):
             self._fuse(segment, known)
         graph.eliminate_dead_code()
@@ -64,7 +56,7 @@ class Program:
         lines = []
         for node in self.module.graph.nodes:
             if part := self.parts.get(node.target):
-                kernels = part.run.describe(*interpreter.fetch_args_kwargs_from_env(node)[0])
+                kernels = part.describe(*interpreter.fetch_args_kwargs_from_env(node)[0])
                 lines += [f"fused: {len(part.network.nodes)} layers", indent(kernels, "  ")]
             elif isinstance(node.target, torch._ops.OperatorBase):
                 lines.append(f"PyTorch: {node.target}")
@@ -72,13 +64,13 @@ class Program:
                 lines.append(f"convpool: {node.target.__name__}")
         return "\n".join(lines)
 
-    def _fuse(self, segment: segments.Segment, known: Iterable[Part]) -> None:
+    def _fuse(self, segment: segments.Segment, known: Iterable[Frozen]) -> None:
         constants = [value(node) for node in segment.inputs if is_constant(node)]
         alike = (part for part in known if part.network == segment.network)
         part = next((part for part in alike if _are_equal(part.constants, constants)), None)
-        part = part or Part(segment.network, constants)
+        part = part or Frozen(segment.network, constants)
         inputs = [node for node in segment.inputs if not is_constant(node)]
-        self.parts[segments.replace(segment, part.run, inputs).target] = part
+        self.parts[segments.replace(segment, part, inputs).target] = part
 
 
 def _worthwhile_segments(graph: fx.Graph) -> list[segments.Segment]:

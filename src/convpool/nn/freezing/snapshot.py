@@ -1,5 +1,6 @@
 """What `freeze` returns: a private copy of a model, and a program for each kind of call."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
@@ -9,6 +10,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
+from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from convpool.nn.freezing.capture import CaptureError, capture, explain
@@ -18,6 +20,7 @@ from convpool.nn.freezing.program import Program
 REMEMBERED_CALLS = 64
 
 _CAPTURING = RLock()  # torch.export keeps its state in globals
+_FAKE = _TorchDispatchModeKey.FAKE
 
 
 class Snapshot(nn.Module):
@@ -34,10 +37,11 @@ class Snapshot(nn.Module):
         return self._call_impl(*arguments, **keywords)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        signature, tensors = read_call(arguments, keywords)
-        program = self._programs.find(signature)
         with torch.no_grad():
-            return program(tensors)
+            if torch.compiler.is_dynamo_compiling() or _get_dispatch_mode(_FAKE):
+                return self._programs.model(*arguments, **keywords)  # a tracer wants the layers
+            signature, tensors = read_call(arguments, keywords)
+            return self._programs.find(signature)(tensors)
 
     def describe(self, *arguments: Any, **keywords: Any) -> str:
         """What such a call runs: each network's kernels, and the operators left to PyTorch."""
@@ -48,6 +52,13 @@ class Snapshot(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         return self  # a larger model that holds a snapshot can still be trained
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `double` and their kin convert the copy, and the next call captures it anew."""
+        model = self._programs.model
+        if any(fn(tensor) is not tensor for tensor in (*model.parameters(), *model.buffers())):
+            self._programs = _Programs(model._apply(fn))
+        return self
 
     def extra_repr(self) -> str:
         return type(self._programs.model).__name__
@@ -121,6 +132,12 @@ class _Programs:
 
 
 def _private_copy(model: nn.Module) -> nn.Module:
+    for name, module in model.named_modules():
+        where = name or type(model).__name__
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(f"{where} is TorchScript: freeze the model that it was made from")
+        if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+            raise CaptureError(f"the lazy layer {where} has no weights yet: call the model first")
     # deepcopy refuses a tensor with a history, such as weight_norm leaves or a hook has saved.
     held = (attribute for module in model.modules() for attribute in vars(module).values())
     with torch.inference_mode(False):
