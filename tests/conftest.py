@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 from convpool.cpu import plans
 from convpool.simd import host
@@ -28,9 +29,6 @@ def machine(request, monkeypatch):
     yield pretended
     torch.set_num_threads(threads)
 
-
-import pytest
-from hypothesis import HealthCheck, settings
 
 settings.register_profile(
     "repeatable",

@@ -1,11 +1,11 @@
 """Element-by-element work on a tile: `apply` a function, or `fill` with a number."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from convpool.cpu.axes import cast_roles, fitting_width, simplify
-from convpool.simd import Array, Lanes, Value, View, kernel, loop, recorder, run
+from convpool.simd import Array, Lanes, Value, View, join, kernel, loop, recorder, run, shuffle
 
 Function = Callable[..., Value]
 
@@ -30,6 +30,15 @@ def apply(function: Function, out: View, *inputs: View) -> None:
     lanes = min(recorder().machine.lanes(view.dtype) for view in views)
     width = fitting_width(views[0].shape.get("v", 1), min(lanes, 32))
     run(_apply, *views, function=function, width=width)
+
+
+def side_by_side(function: Function, vectors: Sequence[Value]) -> Iterator[Value]:
+    """`map`, a few at a time: one sigmoid is a long chain of steps that wait for each other."""
+    width = vectors[0].type.lanes
+    for first in range(0, len(vectors), 4):
+        some = vectors[first : first + 4]
+        results = function(join(some))
+        yield from (shuffle([results], range(i * width, (i + 1) * width)) for i in range(len(some)))
 
 
 def identity(x: Value) -> Value:

@@ -60,7 +60,7 @@ class Problem:
         return identity if self.residual else self.epilogue
 
     def finish(self, tile: Tile) -> None:
-        """With a residual, the epilogue comes after each tile of outputs, while that is in cache."""
+        """With a residual, the epilogue follows each tile of outputs, while that is in cache."""
         if self.residual:
             apply(self.epilogue, self.y[tile], self.y[tile], self.residual[tile])
 

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator
 
 from convpool.cpu.axes import ceil_div, even_share, fitting_width, full_width
-from convpool.cpu.elementwise import Function, apply, identity
+from convpool.cpu.elementwise import Function, apply, identity, side_by_side
 from convpool.cpu.product_tables import Real, Walk, tables
 from convpool.simd import (
     INT,
@@ -77,8 +77,9 @@ def _product(
         if add:  # all loads come before any store, since the table may end by repeating a place
             for row, k in cells:
                 sums[row][k].value += out_rows[row][k, lanes]
-        for row, k in cells:
-            out_rows[row][k, lanes] = finish(sums[row][k].value)
+        results = side_by_side(finish, [sums[row][k].value for row, k in cells])
+        for (row, k), result in zip(cells, results, strict=True):
+            out_rows[row][k, lanes] = result
 
 
 def _cheapest_order(rows: int, columns: int) -> list[tuple[int, int]]:

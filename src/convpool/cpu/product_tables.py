@@ -48,9 +48,9 @@ def tables(
     if real:
         at = {**{name: p[:, None] for name, p in place_at.items()}, **tap_at}
         meets = functools.reduce(np.logical_and, [r.mask(at[r.position], at[r.tap]) for r in real])
-        wanted = meets.reshape(len(ends), rows, -1).any(axis=1)
+        wanted = np.logical_or.reduce(meets.reshape(len(ends), rows, -1), axis=1)
         lists: dict[bytes, tuple[int, int]] = {}
-        chosen = []
+        chosen: list[np.ndarray] = []
         for block, mask in enumerate(wanted):
             if (key := mask.tobytes()) not in lists:
                 first = sum(map(len, chosen))
@@ -81,5 +81,5 @@ def _offsets(
     offsets = np.zeros((len(flat), 2), np.int64)
     for walk in walks:
         if walk.size > 1:
-            offsets += at[walk.name][:, None] * walk.strides
+            offsets += at[walk.name][:, None] * np.array(walk.strides, np.int64)
     return offsets, at

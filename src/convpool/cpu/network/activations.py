@@ -1,6 +1,7 @@
 """Activation functions and their slopes, on vectors of float32."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,52 +11,60 @@ from typing import Any
 import numpy as np
 
 from convpool.geometry.network import Activation
-from convpool.simd import Value, fma, like, maximum, minimum, select
+from convpool.simd import Number, Value, fma, like, maximum, minimum, select
 
 TANH_GELU = 2 * math.sqrt(2 / math.pi), 0.044715
 
+# (e^r - 1) / r for r within ±ln 2 / 2, fitted at Chebyshev's points. Its error is under 5e-7.
+_POINTS = np.polynomial.chebyshev.chebpts1(5) * math.log(2) / 2
+EXP_SERIES = np.polyfit(_POINTS, [math.expm1(r) / r if r else 1 for r in _POINTS], 4)[::-1].tolist()
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule, with the highest power first."""
-    return functools.reduce(lambda y, c: fma(y, x, c), coefficients[1:], like(x, coefficients[0]))
+
+def _polynomial(x: Value, coefficients: Sequence[Number]) -> Value:
+    """Lowest power first, by Estrin's scheme: unlike Horner's, its steps can overlap."""
+    if len(coefficients) == 1:
+        return like(x, coefficients[0])
+    pairs = itertools.zip_longest(coefficients[::2], coefficients[1::2])
+    return _polynomial(x * x, [low if high is None else fma(x, high, low) for low, high in pairs])
 
 
 def _clamp(x: Value, low: float, high: float) -> Value:
     return minimum(high, maximum(low, x))  # in this order, a NaN stays a NaN
 
 
-def _reduce(x: Value) -> tuple[Value, Value, Value]:
-    """p, r and s such that e^x = p × (1 + r × s), with p a power of two and r small."""
-    x = _clamp(x, -88.0, 88.7)  # these give 0 and infinity
+def _reduce(x: Value, scale: float) -> tuple[Value, Value, Value]:
+    """p, r and s such that e^(scale × x) = p × (1 + r × s), with p a power of two and r small."""
+    x = _clamp(x, *sorted([-88.0 / scale, 88.7 / scale]))  # these give 0 and infinity
     # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the last bits as an exponent.
-    magic = 1.5 * 2**23 + 127
-    shifted = fma(x, 1 / math.log(2), magic)
-    n, ln2 = shifted - magic, float(np.float32(math.log(2)))
-    r = fma(n, ln2 - math.log(2), fma(n, -ln2, x))
+    magic, step = 1.5 * 2**23 + 127, math.log(2) / scale
+    shifted = fma(x, 1 / step, magic)
+    n, rounded_step = shifted - magic, float(np.float32(step))
+    r = fma(n, rounded_step - step, fma(n, -rounded_step, x))
     power = (shifted.reinterpret(np.dtype(np.int32)) << 23).reinterpret(x.type.dtype)
-    return power, r, _polynomial(r, [1 / math.factorial(k) for k in range(6, 0, -1)])  # Taylor
+    return power, r, _polynomial(r, [c * scale ** (k + 1) for k, c in enumerate(EXP_SERIES)])
 
 
-def _exp(x: Value) -> Value:
-    power, r, series = _reduce(x)
-    return power * fma(r, series, 1.0)
+def _exp(x: Value, scale: float, plus: float = 0.0) -> Value:
+    """e^(scale × x) + plus, for a `scale` that is a power of two or its negative."""
+    power, r, series = _reduce(x, scale)
+    return fma(power, fma(r, series, 1.0), plus)
 
 
 def _sigmoid(x: Value) -> Value:
-    return 1.0 / (1.0 + _exp(-x))
+    return 1.0 / _exp(x, -1, plus=1.0)
 
 
 def _tanh(x: Value) -> Value:
-    power, r, series = _reduce(_clamp(x + x, -20.0, 20.0))
+    power, r, series = _reduce(_clamp(x, -10.0, 10.0), 2)
     grown = fma(power, r * series, power - 1.0)  # e^2x - 1, without losing a small x
     return grown / (grown + 2.0)
 
 
 def _normal(x: Value) -> tuple[Value, Value]:
     """The normal distribution and its density, by formula 26.2.17 of Abramowitz and Stegun."""
-    density = _exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    density = _exp(x * x, -0.5) * (1 / math.sqrt(2 * math.pi))
     t = 1.0 / fma(abs(x), 0.2316419, 1.0)
-    series = [1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530, 0.0]
+    series = [0.0, 0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429]
     tail = density * _polynomial(t, series)
     return select(x < 0, tail, 1.0 - tail), density
 
