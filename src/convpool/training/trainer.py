@@ -18,6 +18,7 @@ from convpool.training.team import ALONE, Team
 
 # Figures are added up once in so many steps: a step stays short and never waits for a GPU.
 STRETCH = 64
+MOST_SCORES = 2**22  # that wait to be added up, which shortens a stretch of very many classes
 # Batch norm's running statistics keep 90% of their value at each step, so they need this many
 # steps to forget where they stood.
 SETTLING_STEPS = 40
@@ -68,6 +69,7 @@ class Trainer:
         self.model = model.to(device)
         self.recipe, self.device, self.team = recipe, device, team
         self.train, self.test = data.train.to(device), data.test.to(device)
+        self.classes = len(data.classes)
         self.batch_size = min(recipe.batch_size, len(self.train))
         self.steps_an_epoch = recipe.steps_an_epoch(len(self.train))
         steps = recipe.epochs * self.steps_an_epoch
@@ -88,7 +90,8 @@ class Trainer:
         start = perf_counter()
         self.model.train()
         order = self._shuffle().to(self.device)
-        stretches = order.split(STRETCH * self.batch_size)
+        steps = min(STRETCH, math.ceil(MOST_SCORES / (self.batch_size * self.classes)))
+        stretches = order.split(steps * self.batch_size)
         totals = torch.stack([self._learn(stretch, on_batch) for stretch in stretches])
         loss, accuracy = (totals.sum(dim=0) / len(order)).tolist()
         self._settle_statistics(order)
@@ -145,13 +148,16 @@ class Trainer:
 
     def _learn(self, stretch: Tensor, on_batch: OnBatch) -> Tensor:
         """Take a step for each batch; return the summed loss and the number of right answers."""
-        all_scores, all_labels = [], []
-        for batch in stretch.split(self.batch_size):
-            scores, labels = self._step_on_share(batch)
-            all_scores.append(scores)
-            all_labels.append(labels)
+        batches = stretch.split(self.batch_size)
+        shares = [self.team.share_of(batch) for batch in batches]
+        labels = self.train.labels[torch.cat(shares)]
+        # No tensor outlives its step. Small ones that did would split up the heap, and each step
+        # would then fetch fresh pages from the system for its large ones.
+        scores = torch.empty(len(labels), self.classes, device=self.device)
+        places = scores.split([share.numel() for share in shares])
+        for batch, share, place in zip(batches, shares, places, strict=True):
+            place.copy_(self._step_on_share(batch, share))
             on_batch(batch.numel())
-        scores, labels = torch.cat(all_scores), torch.cat(all_labels)
         loss = float(cross_entropy(scores, labels, reduction="sum"))
         correct = int((scores.argmax(dim=1) == labels).sum())
         totals = self.team.total(torch.tensor([loss, correct], dtype=torch.float64))
@@ -159,14 +165,13 @@ class Trainer:
             raise self._divergence(f"the loss became {totals[0]}")
         return totals
 
-    def _step_on_share(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        mine = self.team.share_of(batch)
-        count = mine.numel()
+    def _step_on_share(self, batch: Tensor, share: Tensor) -> Tensor:
+        count = share.numel()
         # Gradients are averaged over members, whose shares of a batch may differ in size. One
         # with no share must still take part, so it borrows an example and gives it no weight.
-        images, labels = self.train.batch(mine if count else batch[:1])
+        images, labels = self.train.batch(share if count else batch[:1])
         scores = self.step(images, labels, weight=count * self.team.size / batch.numel())
-        return (scores, labels) if count else (scores[:0], labels[:0])
+        return scores if count else scores[:0]
 
     def _settle_statistics(self, order: Tensor) -> None:
         """Make batch norm's statistics fit the present weights, and agree across the team."""
