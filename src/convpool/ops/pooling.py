@@ -94,7 +94,9 @@ class Pool(PoolPass):
 
     def empty_outputs(self, like: Tensor) -> Tensors:
         y = empty(like, self.pool.output_shape, self.channels_last)
-        return y, torch.empty_like(y, dtype=torch.int64) if self.returns_indices else None
+        return y, y.new_empty_strided(
+            y.shape, y.stride(), dtype=torch.int64
+        ) if self.returns_indices else None
 
     def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
         (x,), (y, kept) = inputs, outputs

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
@@ -73,9 +74,23 @@ def _optimise(text: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetM
     return module, target
 
 
+@contextmanager
+def _in_written_order() -> Iterator[None]:
+    """LLVM's scheduler would start all of a block's loads at once, and run out of registers.
+
+    The option is the whole process's, so it goes back to normal for other users of llvmlite.
+    """
+    with _compiling:
+        llvm.set_option("convpool", "-enable-misched=false")
+        try:
+            yield
+        finally:
+            llvm.set_option("convpool", "-enable-misched=true")
+
+
 def assembly(text: str, machine: Machine) -> str:
     """The instructions that `text` becomes, on this processor or on another."""
-    with _compiling:
+    with _in_written_order():
         module, target = _optimise(text, machine)
         return str(target.emit_assembly(module))
 
@@ -85,7 +100,7 @@ class Code:
 
     def __init__(self, body: Body, arguments: int, machine: Machine) -> None:
         self.text = write(body, arguments, machine)
-        with _compiling:
+        with _in_written_order():
             self._engine = llvm.create_mcjit_compiler(*_optimise(self.text, machine))
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address("run")

@@ -61,7 +61,7 @@ class Launcher:
         return layouts_of([memo, *saved]) == self._saved_layouts
 
     def _plan_backward(self, gradients: Tensors) -> Any:
-        like_inputs = [torch.empty_like(tensor) for tensor in self._inputs]
+        like_inputs = [empty(t, t.shape, is_channels_last(t)) for t in self._inputs]
         program, owners = self.plan.backward(gradients, like_inputs)
         saved = [t if i in self.plan.saved_inputs else None for i, t in enumerate(self._inputs)]
         inputs = [self._example_memo(), *saved, *gradients]
