@@ -2,6 +2,7 @@
 
 from convpool import models, nn, reference
 from convpool.geometry import GeometryError
+from convpool.images import filter2d
 from convpool.nn.acceleration import accelerate, describe
 from convpool.nn.freezing import CaptureError, freeze
 from convpool.ops import (
@@ -27,6 +28,7 @@ __all__ = [
     "conv_transpose2d",
     "corr2d",
     "describe",
+    "filter2d",
     "freeze",
     "max_pool2d",
     "models",

@@ -86,3 +86,13 @@ def test_bad_input_is_refused_before_any_timing(capsys, arguments, message):
     [line] = err.splitlines()
     assert message in line
     assert out == ""
+
+
+def test_filters_meet_the_fastest_opencv_call(capsys):
+    case = ["--case", "vga-grey-uint8-gaussian-5", "--seconds", "0"]
+    assert main(["bench", "--filters", *case, "--json"]) == 0
+    run = json.loads(capsys.readouterr().out)
+    [row] = run["filters"]
+    assert set(row["peers_ms"]) == {"GaussianBlur", "sepFilter2D", "filter2D"}
+    assert run["geometric_mean"] == pytest.approx(min(row["peers_ms"].values()) / row["ours_ms"])
+    assert row["error"] <= 1

@@ -1,11 +1,14 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from convpool import filter2d
 from convpool.cli import main
+from convpool.images import SAMPLE, effects
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +28,8 @@ def ring(value, dtype):
     return pixels
 
 
-def filtered(source, target):
-    assert main(["filter", source, "-o", target, "--kernel", "laplacian"]) == 0
+def filtered(source, target, *options):
+    assert main(["filter", source, "-o", target, *options]) == 0
     with Image.open(target) as image:
         return np.asarray(image)
 
@@ -54,12 +57,21 @@ def test_colour_is_filtered_and_alpha_is_kept(dot):
     ("arguments", "message"),
     [
         (["missing.png", "-o", "out.png"], "missing.png: No such file"),
-        ([".", "-o", "out.png"], "Is a directory"),
+        ([".", "-o", "out.png"], "need a folder"),
+        ([".", "-o", "."], "it is an input"),
+        (["dot.png", "-o", "out.png", "--compare", "dot.png"], "it is an input"),
+        (["dot.png", "-o", "out.png", "--compare", "out.png"], "both name"),
+        (["dot.png", "-o", "out.png", "--kernel", "k.csv"], "no file"),
+        (["dot.png", "-o", "out.png", "--kernel", "1 2; 3"], "row 2 has 1"),
+        (["dot.png", "-o", "out.png", "--kernel", "log", "--border", "valid"], "does not fit"),
+        (["dot.png", "-o", "out.png", "--resize", "0"], "--resize takes"),
+        (["dot.png", "-o", "out.png", "--resize", "900000"], "pass the limit"),
+        (["dot.png", "-o", "out.png", "--dtype", "int16"], "cannot hold int16 pixels; use .tif"),
         (["dot.png", "-o", "missing/out.png"], "missing/out.png: No such file"),
         (["dot.png", "-o", "out"], "end its name in one of .png"),
         (["dot.png", "-o", "out.png", "--kernel", "lap"], "choose from laplacian"),
-        (["dot.png", "-o", "./dot.png"], "it is the input"),
-        (["dot.png", "-o", "link.png"], "it is the input"),
+        (["dot.png", "-o", "./dot.png"], "it is an input"),
+        (["dot.png", "-o", "link.png"], "it is an input"),
     ],
 )
 def test_bad_input_is_one_line_and_changes_nothing(capsys, arguments, message):
@@ -70,3 +82,79 @@ def test_bad_input_is_one_line_and_changes_nothing(capsys, arguments, message):
     assert message in line
     assert sorted(os.listdir()) == ["dot.png", "link.png"]
     assert Path("dot.png").read_bytes() == before
+
+
+def test_the_classic_exercise():
+    options = ["--resize", "256x256", "--gray", "--border", "valid", "--compare", "both.png"]
+    edges = filtered("--sample", "edges.png", *options)
+    small = filtered(str(SAMPLE), "small.png", "--resize", "50%", "--kernel", "1")
+    assert abs(small.mean() - np.mean(Image.open(SAMPLE))) < 0.1
+    assert edges.shape == (254, 254)
+    np.testing.assert_array_equal(edges, filter2d(small, "laplacian", "valid"))
+    assert np.std(Image.open("both.png").convert("L")) > 30
+
+
+@pytest.mark.parametrize("border", ["reflect", "zeros", "circular", "valid"])
+def test_bands_join_up(monkeypatch, border):
+    monkeypatch.setattr(effects, "VALUES_AT_ONCE", 1)
+    pixels = np.random.default_rng(0).integers(0, 256, (41, 30, 3), np.uint8)
+    Image.fromarray(pixels).save("noise.png")
+    result = filtered("noise.png", "out.png", "--kernel", "-1 2; 0 1; 1/2 -2", "--border", border)
+    np.testing.assert_array_equal(result, filter2d(pixels, [[-1, 2], [0, 1], [0.5, -2]], border))
+
+
+def test_negative_responses_can_be_kept():
+    assert filtered("dot.png", "a.png", "--abs")[2].tolist() == [0, 40, 255, 40, 0, 0]
+    assert filtered("dot.png", "b.png", "--normalize")[2].tolist() == [227, 255, 0, 255, 227, 227]
+    assert filtered("dot.png", "c.png", "--abs", "--normalize")[2, :3].tolist() == [0, 32, 255]
+    assert filtered("dot.png", "d.tif", "--dtype", "float32")[2, :3].tolist() == [0, 40, -320]
+
+
+def test_grey_is_pillows():
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+    Image.fromarray(pixels).save("colour.png")
+    grey = filtered("colour.png", "out.png", "--gray", "--kernel", "1")
+    np.testing.assert_array_equal(grey, Image.open("colour.png").convert("L"))
+
+
+@pytest.mark.parametrize("options", [["--kernel", "box"], ["--kernel", "1", "--resize", "4x2"]])
+def test_hidden_colours_do_not_seep_out(options):
+    pixels = np.zeros((4, 8, 4), np.uint8)
+    pixels[:, :4], pixels[:, 4:] = (0, 0, 200, 255), (255, 0, 0, 0)
+    Image.fromarray(pixels).save("half.png")
+    result = filtered("half.png", "out.png", *options)
+    alpha = result[..., 3]
+    assert (result[alpha > 0][:, :3] == (0, 0, 200)).all()
+    assert ((alpha > 0) & (alpha < 255)).any()
+
+
+def test_every_page_is_filtered(dot):
+    Image.fromarray(dot).save("two.tif", append_images=[Image.fromarray(dot.T)], save_all=True)
+    filtered("two.tif", "out.tif")
+    with Image.open("out.tif") as pages:
+        pages.seek(1)
+        np.testing.assert_array_equal(pages, ring(40, np.uint8).T)
+
+
+def test_many_files_each_get_an_output_and_a_bad_one_is_named(capsys, dot):
+    Path("in/deep").mkdir(parents=True)
+    for name in "in/dot.bmp", "in/DOT.png", "in/dot-2.png", "in/deep/dot.png":
+        Image.fromarray(dot).save(name)
+    Path("in/broken.jpg").write_text("not a photo")
+    Path("in/notes.txt").touch()
+    for _ in range(2):  # the second run must not take the first one's results as inputs
+        assert (
+            main(["filter", "in", "dot.png", "./dot.png", "-o", "in/out", "--format", "png"]) == 1
+        )
+        names = sorted(str(path.relative_to("in/out")) for path in Path("in/out").rglob("*.*"))
+        assert names == ["DOT.png", "deep/dot.png", "dot-2.png", "dot-3.png", "dot-4.png"]
+        problem, summary = capsys.readouterr().err.splitlines()
+        assert "in/broken.jpg" in problem and summary == "Filtered 5 of 6 images"
+    np.testing.assert_array_equal(Image.open("in/out/dot-4.png"), ring(40, np.uint8))
+
+
+def test_an_output_never_replaces_another_input():
+    Path("out").mkdir()
+    shutil.copy("dot.png", "out")
+    assert main(["filter", "dot.png", "out/dot.png", "-o", "out"]) == 1
+    assert Path("out/dot.png").read_bytes() == Path("dot.png").read_bytes()

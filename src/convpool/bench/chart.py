@@ -3,25 +3,16 @@
 from pathlib import Path
 
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from convpool.bench.families import Layout, Pass
 from convpool.bench.results import Summary
-from convpool.files import atomic_path
+from convpool.figures import save_figure
 
 PASS_TITLES = {Pass.FORWARD: "Forward", Pass.BACKWARD: "Forward and backward"}
 # Each layout's colour, and its distance from the family's line.
 LAYOUT_STYLES = {Layout.CONTIGUOUS: ("#0072b2", -0.13), Layout.CHANNELS_LAST: ("#e69f00", 0.13)}
-
-
-def check_chart_path(path: Path) -> None:
-    """Refuse now, rather than after a minute of measuring."""
-    if path.suffix.lower().lstrip(".") not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"cannot draw a chart as {path}: end its name in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def draw_chart(summaries: list[Summary], title: str, path: Path) -> None:
@@ -37,8 +28,7 @@ def draw_chart(summaries: list[Summary], title: str, path: Path) -> None:
     legend = dict(zip(labels, handles, strict=True))  # every family repeats the same labels
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(title, fontsize="small", color="dimgrey", parse_math=False)
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=130)
+    save_figure(figure, path)
 
 
 def _draw_family(panel: Axes, summary: Summary, line: int) -> None:

@@ -6,10 +6,11 @@ from typing import TypeVar
 
 from convpool.bench.cases import Case, Operator, Pair, listed_cases
 from convpool.bench.families import Family
+from convpool.bench.filters import Job
 from convpool.bench.generate import generated_cases
 from convpool.bench.workloads import Workload
 
-Named = TypeVar("Named", Case, Workload)
+Named = TypeVar("Named", Case, Workload, Job)
 
 # A trial holds several copies of its tensors: ours, PyTorch's, the gradients and their differences.
 MOST_ELEMENTS = 250_000_000
@@ -29,7 +30,7 @@ def named(cases: list[Named], names: list[str]) -> list[Named]:
     """The cases that match any of `names`, or all of them if there is no name."""
     for name in names:
         if not any(fnmatchcase(case.name, name) for case in cases):
-            known = ", ".join(case.name for case in cases)
+            known = ", ".join(case.name for case in cases[:60]) + ", …" * (len(cases) > 60)
             raise ValueError(f"no case is called {name!r}; choose from {known}")
     return [case for case in cases if any(fnmatchcase(case.name, name) for name in names or ["*"])]
 

@@ -11,7 +11,7 @@ import typer
 from convpool.cli.bench import bench
 from convpool.cli.filter import filter_images
 from convpool.cli.predict import predict
-from convpool.cli.terminal import say
+from convpool.cli.terminal import complain, say
 from convpool.cli.train import train
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,15 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return command.main(arguments or ["--help"], "convpool", standalone_mode=False) or 0
     except typer.TyperException as error:
-        return _fail(error.format_message(), error.exit_code)
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        return _fail(str(error) or "out of memory")
-    except ValueError as error:
-        return _fail(str(error))
-
-
-def _fail(message: str, status: int = 1) -> int:
-    say(f"convpool: error: {message}", err=True)
-    return status
+        complain(error.format_message())
+        return error.exit_code
+    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        complain(error)
+        return 1

@@ -1,4 +1,4 @@
-"""`convpool bench`: our operators and whole networks beside PyTorch's."""
+"""`convpool bench`: our operators, networks and filters beside their peers."""
 
 import json
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from convpool.bench import filters as filter_bench
 from convpool.bench import report
 from convpool.bench.cases import Operator
 from convpool.bench.choose import custom_case, family_cases, named
@@ -41,6 +42,9 @@ def bench(
     seed: Annotated[int, _cases(help="Which shapes --generate draws.")] = 0,
     networks: Annotated[
         bool, typer.Option("--networks", help="Time whole networks instead; --case picks some.")
+    ] = False,
+    filters: Annotated[
+        bool, typer.Option("--filters", help="Time filter2d beside OpenCV; --case picks some.")
     ] = False,
     shape: Annotated[str | None, _shape("The input, such as 8x64x56x56.")] = None,
     operator: Annotated[Operator | None, _shape("conv2d unless given.")] = None,
@@ -75,15 +79,19 @@ def bench(
     layer = _given(operator=operator, out_channels=out_channels, groups=groups)
     layer |= _given(kernel=kernel, stride=stride, padding=padding, dilation=dilation)
     threads = threads or torch.get_num_threads()
-    if networks:
+    if networks or filters:
+        suite = "--networks" if networks else "--filters"
         others = layer | _given(family=family or None, generate=generate or None, shape=shape)
-        others |= _given(layout=layout, chart=chart, **{"pass": timed})
+        others |= _given(layout=layout, chart=chart, filters=(networks and filters) or None)
+        others |= _given(**{"pass": timed})
         if others:
-            raise ValueError(f"--networks takes no --{next(iter(others)).replace('_', '-')}")
+            raise ValueError(f"{suite} takes no --{next(iter(others)).replace('_', '-')}")
         if dtype is not Precision.FLOAT32:
-            raise ValueError(f"--networks times float32, not {dtype}")
-        seconds = NETWORK_SECONDS if seconds is None else seconds
-        return _bench_networks(case or [], seconds, threads, as_json)
+            types = "float32" if networks else ", ".join(filter_bench.DTYPES)
+            raise ValueError(f"{suite} times {types}, not {dtype}")
+        usual = NETWORK_SECONDS if networks else TRIAL_SECONDS
+        run_suite = _bench_networks if networks else _bench_filters
+        return run_suite(case or [], usual if seconds is None else seconds, threads, as_json)
     if shape is None and layer:
         raise ValueError(f"--{next(iter(layer)).replace('_', '-')} needs --shape")
     if shape is None:
@@ -93,9 +101,10 @@ def bench(
     else:
         cases = [custom_case(shape, **layer)]
     if chart:
-        from convpool.bench.chart import check_chart_path, draw_chart  # matplotlib loads slowly
+        from convpool.bench.chart import draw_chart  # late: matplotlib loads slowly
+        from convpool.figures import check_figure_path
 
-        check_chart_path(chart)
+        check_figure_path(chart)
 
     choices = product(cases, [layout] if layout else Layout, [timed] if timed else Pass)
     trials = [Trial(*choice, dtype) for choice in choices]
@@ -122,6 +131,24 @@ def _bench_networks(names: list[str], seconds: float, threads: int, as_json: boo
     if failed := [each for each in outcomes if each.failure]:
         first = f"{failed[0].workload.name}: {failed[0].failure}"
         raise ValueError(f"{len(failed)} of {len(outcomes)} networks failed; the first was {first}")
+
+
+def _bench_filters(names: list[str], seconds: float, threads: int, as_json: bool) -> None:
+    chosen = named(filter_bench.jobs(), names)
+    run = report.conditions(Precision.FLOAT32, threads) | filter_bench.prepare(threads)
+    del run["dtype"]
+    if not as_json:
+        typer.echo(filter_bench.heading(run))
+    timings = []
+    for job in chosen:
+        timings.append(filter_bench.time_filter(job, seconds))
+        if not as_json:
+            typer.echo(timings[-1].row())
+    if wrong := [timing.job.name for timing in timings if not timing.is_right]:
+        raise ValueError(f"{len(wrong)} results differ from OpenCV's; the first was {wrong[0]}")
+    summary = filter_bench.summarise(timings)
+    data = run | summary | {"filters": [timing.data() for timing in timings]}
+    typer.echo(json.dumps(data) if as_json else filter_bench.SUMMARY.format(**summary))
 
 
 def _given(**options: Any) -> dict[str, Any]:

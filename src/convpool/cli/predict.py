@@ -7,10 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from convpool.cli.terminal import say
+from convpool.cli.terminal import complain, say
+from convpool.folders import find_images
 from convpool.training.classifier import Classifier
 from convpool.training.devices import choose_device
-from convpool.training.listing import find_images
+from convpool.training.runs import is_run
 
 
 def predict(
@@ -29,7 +30,7 @@ def predict(
     failed = False
     for path, ranked in zip(paths, classifier.classify(paths, invert), strict=True):
         if isinstance(ranked, ValueError):
-            say(f"convpool: error: {ranked}", err=True)
+            complain(ranked)
             failed = True
         elif as_json:
             answer = {"class": ranked[0][0], "probabilities": dict(ranked[:top])}
@@ -43,7 +44,7 @@ def predict(
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    images, _ = find_images(path)
+    images, _ = find_images(path, is_run)
     if not images:
         raise ValueError(f"{path} holds no images")
     return [path.joinpath(*parts) for parts in images]

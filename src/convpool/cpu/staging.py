@@ -73,12 +73,17 @@ def staged_window(
 
     window = image[spans]  # reaches past the image: good for its shape only
     padded = scratch_like(window, lanes, whole)
-    rows, columns = (segments(spans[a], x.shape[a], sweeps[a].padding_mode) for a in "hw")
     if padded.size > window.size or sweeps["h"].padding_mode == "zeros":
         clear_once(padded)
-    for row, column in itertools.product(rows, columns):
-        target, source = padded.crop(window.shape), image
-        for axis, (offset, size, start, step) in zip("hw", (row, column), strict=True):
-            target, source = target.part(axis, offset, size), source.part(axis, start, size, step)
-        copy(target, source)
+    copy_padded(padded.crop(window.shape), image, spans, sweeps["h"].padding_mode)
     return padded
+
+
+def copy_padded(target: View, image: View, spans: Tile, padding_mode: str) -> None:
+    """Copy these spans of h and w, which may reach past the image. Zeros are left to the caller."""
+    rows, columns = (segments(spans[axis], image.shape[axis], padding_mode) for axis in "hw")
+    for row, column in itertools.product(rows, columns):
+        part, source = target, image
+        for axis, (offset, size, start, step) in zip("hw", (row, column), strict=True):
+            part, source = part.part(axis, offset, size), source.part(axis, start, size, step)
+        copy(part, source)

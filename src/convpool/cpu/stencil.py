@@ -51,7 +51,7 @@ class Taps(NamedTuple):
     stride: int
     dilation: int
     chunk: int
-    ragged: bool  # whether some are left after the last whole chunk
+    rest: int  # those left after the last whole chunk go by so many at a time
     unrolled: int  # if not 0, the window is one chunk long and this wide, and needs no loop
     mixes: bool  # whether it also sums over a few channels, along m
 
@@ -71,7 +71,7 @@ def _stencil(
     add: bool,
     finish: Function,
 ) -> None:
-    zero = constant(0, out.dtype, block.width)
+    zero = constant(0, w.dtype, block.width)
     cells = list(itertools.product(range(block.u), range(block.t), range(block.vectors)))
     lanes = [Lanes(v * block.width, block.width) for v in range(block.vectors)]
     with _each_block(out, block) as (u0, t0, v0):
@@ -110,9 +110,9 @@ def _add_window(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> Non
     in_chunks = w.shape[1] // taps.chunk * taps.chunk
     with loop(in_chunks, step=taps.chunk) as k, loop(w.shape[2]) as c:
         add_chunk(k, c, taps)
-    if taps.ragged:
-        with loop(w.shape[1], start=in_chunks) as k, loop(w.shape[2]) as c:
-            add_chunk(k, c, taps._replace(chunk=1))
+    if taps.rest:
+        with loop(w.shape[1], start=in_chunks, step=taps.rest) as k, loop(w.shape[2]) as c:
+            add_chunk(k, c, taps._replace(chunk=taps.rest))
 
 
 def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None:
@@ -128,7 +128,7 @@ def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None
         if not (weights and broadcast):
             weights = [w[0, k, 0, lanes, 0] for k in range(taps.chunk)]
         for u, position in itertools.product(range(block.u), sorted(users)):
-            value = x[u, position, 0, lanes, 0]
+            value = x[u, position, 0, lanes, 0].to(w.dtype)
             for t, k in users[position]:
                 sums[u, t, v].add_product(value, weights[k])
 
@@ -136,7 +136,10 @@ def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None
 def slide(
     out: View, windows: View, w: View, lanes: str, start: View | None, finish: Function
 ) -> None:
-    """out = finish(start + Σ over c, i and j of windows × w), with the axis g or w in the lanes."""
+    """out = finish(start + Σ over c, i and j of windows × w), with the axis g or w in the lanes.
+
+    The sums have the type of `w`. Pixels of another are converted as they are loaded and stored.
+    """
     # Sliding down the image lets the loops run along its rows, which the prefetcher follows.
     streams = lanes == "w" or (windows.buffer.is_argument and out.shape["h"] > 1)
     down = streams or out.shape["w"] < min(out.shape["h"], 4)
@@ -144,7 +147,7 @@ def slide(
     out, windows, w = (_cast(view, axes) for view in (out, windows, w))
 
     few_registers = recorder().machine.registers < 32
-    width = fitting_width(out.shape["v"], full_width(out))
+    width = fitting_width(out.shape["v"], full_width(w))
     chunk = even_share(w.shape["k"], 7 if few_registers else 11)
     most_sums = min(15 - chunk, 12) if few_registers else 16
     # With little to reuse, it is better to read few rows, in whole cache lines.
@@ -190,13 +193,13 @@ def _launch(
     positions = (out.shape["t"] - 1) * stride + (w.shape["k"] - 1) * dilation + 1
     x = windows.at(t=0, k=0)
     x.shape["p"], x.strides["p"] = positions, pitch
-    ragged = add or w.shape["k"] % chunk > 0
+    rest = 1 if add else w.shape["k"] % chunk  # for a gradient, that follows the image's size
     small = not add and w.shape["k"] == chunk and chunk * w.shape["c"] <= 9
     taps = Taps(
         stride,
         dilation,
         chunk,
-        ragged,
+        rest,
         unrolled=w.shape["c"] if small else 0,
         mixes=w.shape.get("m", 1) > 1,
     )

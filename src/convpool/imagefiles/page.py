@@ -27,14 +27,18 @@ class Page:
     def is_opaque(self) -> bool:
         if self.alpha is None:
             return True
-        opaque = 1 if self.alpha.dtype.kind == "f" else np.iinfo(self.alpha.dtype).max
-        return bool((self.alpha == opaque).all())
+        return bool((self.alpha == white(self.alpha.dtype)).all())
 
     def bands(self, with_alpha: bool = True) -> np.ndarray:
         """Colour and any alpha as one (H, W, bands) array."""
         if self.alpha is None or not with_alpha:
             return self.colour
         return np.dstack([self.colour, self.alpha])
+
+
+def white(dtype: np.dtype) -> int:
+    """The level of full brightness, and of full opacity."""
+    return 1 if dtype.kind == "f" else np.iinfo(dtype).max
 
 
 def are_alike(pages: list[Page]) -> bool:

@@ -5,6 +5,7 @@ which go to Pillow by suffix.
 """
 
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ def read_pages(path: str | os.PathLike[str]) -> list[Page]:
     Raises ValueError for a file that is damaged, too large or no image.
     """
     path = Path(path)
+    if not (stat.S_ISREG(path.stat().st_mode) or path.is_dir()):  # a pipe would wait for ever
+        raise ValueError(f"cannot read {path}: it is not a regular file")
     with path.open("rb") as file:
         try:
             if reader := PILLOW_READERS.get(path.suffix.lower()):

@@ -39,7 +39,7 @@ class Variable:
         statement(f"store {like(Value(self.type, ''), new)}, ptr {self.place}")
 
     def add_product(self, a: Value, b: Value) -> None:
-        self.value = fma(a, b, self.value)
+        self.value = fma(a, b, self.value) if self.type.dtype.kind == "f" else self.value + a * b
 
 
 @contextmanager

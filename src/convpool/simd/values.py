@@ -124,6 +124,9 @@ class Value:
     def __lshift__(self, other: Number) -> Value:
         return self._combine(other, "", "shl")
 
+    def __rshift__(self, other: Number) -> Value:
+        return self._combine(other, "", "ashr")
+
     def __and__(self, other: Number) -> Value:
         return self._combine(other, "", "and")
 
@@ -176,7 +179,10 @@ class Value:
             limits = np.iinfo(dtype)
             number = select(self.is_nan(), 0, self) if limits.min else self
             clamped = minimum(limits.max, maximum(number, limits.min))
-            return intrinsic("rint", clamped)._cast("fptosi", np.dtype(np.int32)).to(dtype)
+            # Adding 1.5 × 2²³ (2⁵² in float64) rounds, and leaves the integer in the last bits.
+            assert dtype.itemsize < own.itemsize, f"{own} cannot hold every {dtype}"
+            shifted = clamped + 1.5 * 2 ** np.finfo(own).nmant
+            return shifted.reinterpret(np.dtype(f"i{own.itemsize}")).to(dtype)
         if wider or own == BOOL:
             return self._cast("sext" if own.kind == "i" else "zext", dtype)
         return self._cast("trunc" if dtype.itemsize < own.itemsize else "bitcast", dtype)

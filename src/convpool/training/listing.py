@@ -1,29 +1,19 @@
-"""Which files of a folder are images, and what the folder's layout says about them."""
+"""What the layout of a folder of images says about their classes and their split."""
 
-import os
 import re
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from convpool.folders import Parts, as_text, find_images
 from convpool.training import runs
 
-IMAGE_SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".webp", ".gif", ".bmp"),
-    *(".pgm", ".ppm", ".pbm", ".pnm"),
-    *(".heic", ".heif", ".avif", ".jxl"),  # unreadable, which the user should hear of
-}
-MOST_FILES = 5_000_000
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN"}
 # Such as "train", "Training", "seg_train" and "test_set".
 _SPLIT = re.compile(
     r"(.*[-_ ])?((?P<train>train(ing)?)|(?P<val>val(id(ation)?)?)|(?P<test>test(ing)?)|pred)"
     r"([-_ ]?(set|data|images))?",
     re.IGNORECASE,
 )
-
-Parts = tuple[str, ...]  # a path below the folder that the user gave
 
 
 class Labelled(NamedTuple):
@@ -38,28 +28,9 @@ class Listing:
     notes: list[str]  # what was left out
 
 
-def find_images(folder: Path) -> tuple[list[Parts], list[Parts]]:
-    """Return the images in and below `folder`, and the other files, in the same order anywhere."""
-    images: list[Parts] = []
-    strays: list[Parts] = []
-    for home, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        here = Path(home)
-        below = here.relative_to(folder).parts
-        if _loops_back(here, len(below)) or (below and runs.RESUME in names):
-            folders.clear()  # a run's own pictures are no data
-            continue
-        folders[:] = [name for name in folders if name[0] != "." and name not in _SYSTEM_FOLDERS]
-        for name in names:
-            is_image = name[0] != "." and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
-            (images if is_image else strays).append((*below, name))
-        if len(images) + len(strays) > MOST_FILES:
-            raise ValueError(f"{folder} holds over {MOST_FILES:,} files, which is the limit")
-    return sorted(images, key=lambda parts: tuple(map(_as_text, parts))), sorted(strays)
-
-
 def list_examples(folder: Path) -> Listing:
     """Label each image with the name of its class's folder."""
-    images, strays = find_images(folder)
+    images, strays = find_images(folder, runs.is_run)
     depth = 0
     # An archive often unpacks into a folder or two of its own, above the classes.
     while len(names := _folders(images, depth)) == 1 and _folders(images, depth + 1):
@@ -70,9 +41,9 @@ def list_examples(folder: Path) -> Listing:
         *homes, _ = parts[depth:] or ("",)
         split = homes.pop(0) if train_name and homes else None
         if homes and split == train_name:
-            train.append(Labelled(folder.joinpath(*parts), _as_text(homes[0])))
+            train.append(Labelled(folder.joinpath(*parts), as_text(homes[0])))
         elif homes and split == test_name:
-            test.append(Labelled(folder.joinpath(*parts), _as_text(homes[0])))
+            test.append(Labelled(folder.joinpath(*parts), as_text(homes[0])))
         else:
             unlabelled.append(parts)
     if len({example.label for example in train}) < 2:
@@ -111,20 +82,3 @@ def _find_split(folder: Path, images: list[Parts], depth: int) -> tuple[str | No
 
 def _folders(images: list[Parts], depth: int) -> set[str]:
     return {parts[depth] for parts in images if len(parts) > depth + 1}
-
-
-def _as_text(name: str) -> str:
-    """A file name as valid Unicode, in one spelling: macOS stores é as e and an accent."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
-def _loops_back(here: Path, depth: int) -> bool:
-    """Whether a link leads to a folder that the walk is already inside."""
-    if not (depth and here.is_symlink()):
-        return False
-    target = here.resolve()
-    return any(parent.resolve().is_relative_to(target) for parent in here.parents[:depth])
-
-
-def _raise(error: OSError) -> None:
-    raise error

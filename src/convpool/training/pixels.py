@@ -2,7 +2,6 @@
 
 import math
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,17 +23,15 @@ def read(path: Path, size: Size | None = None) -> np.ndarray:
 
     An 8-bit file gives bytes. A deeper one gives floats, with 1 for its type's largest integer.
     """
-    from convpool.imagefiles import read_pages  # late: IDX files need no libvips
+    from convpool.imagefiles import read_pages, white  # late: IDX files need no libvips
 
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-        raise ValueError(f"cannot read {path}: it is not a regular file")
     page = read_pages(path)[0]
     planes = list(page.colour.transpose(2, 0, 1))
     if len(planes) not in (1, 3):
         raise ValueError(f"cannot use {path}: it has {len(planes)} channels, not grey or RGB")
     if all(np.array_equal(plane, planes[0]) for plane in planes[1:]):
         planes = planes[:1]  # grey, though saved as colour
-    full = np.iinfo(page.colour.dtype).max if page.colour.dtype.kind in "iu" else 1
+    full = white(page.colour.dtype)
     if page.alpha is not None and not page.is_opaque:
         planes = _on_paper(planes, page.alpha / np.float32(full), full)
     pixels = np.stack([_resize(plane, size) for plane in planes])

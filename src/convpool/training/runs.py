@@ -21,6 +21,11 @@ _LOCK = ".lock"
 _HALF_WRITTEN = re.compile(r"\.[0-9a-f]{16}\.(safetensors|png)")  # as `atomic_path` names them
 
 
+def is_run(folder: Path) -> bool:
+    """A run's own pictures are no data, even if it lies among the data."""
+    return (folder / RESUME).exists()
+
+
 def check_unused(folder: Path) -> None:
     if folder.is_file():
         raise ValueError(f"{folder} is a file, and --out takes a folder")
