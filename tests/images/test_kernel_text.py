@@ -36,6 +36,7 @@ def test_inline(text):
         "[[ 0.    0.5   0.  ]\n [ 1.   -4.    1.25]]\n",
         "k = np.array([[0, 0.5, 0],\n  [1, -4, 1.25]])\n",
         "0 0.5 0; 1 -4 1.25\n",
+        "Kernel 2\n```\n0,0.5,0\n1,(4),1.25\n```\n",
         "0 0.5 0;\n1 -4 1.25;\n",
     ],
 )
@@ -50,6 +51,8 @@ def test_files(tmp_path, text, encoding):
         ("1 2 3\n4 5\n", "row 2 has 2 numbers"),
         ("1 O 1\n1 2 1\n", "row 1: 'O' is not"),
         ("nan nan\n1 2\n", "'nan' is not"),
+        ("#DIV/0!,1,2\n1,2,1\n", "'#DIV/0!' is not"),
+        ("about 1,1,2\n1,2,1\n", "row"),
         ("1,,3\n", "an empty cell"),
         ("1/0 2\n", "'1/0' is not"),
         ("0,25\n0,50\n0,25\n", "one number or two"),

@@ -114,9 +114,9 @@ def _rivals(
         case "dense":
             kernel = random.random(size, np.float32) * np.float32(2 / job.side**2)
         case "laplacian":
-            kernel = np.pad(np.float32([[8]]), 1, constant_values=-1)
+            kernel = np.pad(np.full((1, 1), 8, np.float32), 1, constant_values=-1)
         case "sobel-x":
-            row, column = map(np.asarray, cv2.getDerivKernels(1, 0, job.side))
+            row, column = np.asarray(cv2.getDerivKernels(1, 0, job.side), np.float32)
             calls["Sobel"] = partial(cv2.Sobel, image, -1, 1, 0, ksize=job.side)
         case "gaussian":
             row = column = np.asarray(cv2.getGaussianKernel(job.side, 0), np.float32)

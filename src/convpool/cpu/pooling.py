@@ -11,7 +11,7 @@ import operator
 
 import numpy as np
 
-from convpool.cpu import pool_scatter
+from convpool.cpu import pool_scatter, pool_stencil
 from convpool.cpu.axes import full_width
 from convpool.cpu.copying import copy
 from convpool.cpu.elementwise import apply, number
@@ -54,6 +54,8 @@ def record_pooling(
             choices.append(View(kept.buffer, start, shape, dense(shape)))
     if pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw"):
         return _average_planes(pool, source, target, backward)
+    if not backward and pool_stencil.is_faster(pool, source, target):
+        return pool_stencil.average(pool, source, target)
     if backward and keep == "choices" and pool_scatter.is_faster(pool, channels_last):
         return pool_scatter.scatter(pool, source, target, choices, channels_last)
     return _pool_tiles(pool, source, target, steps, choices, backward)

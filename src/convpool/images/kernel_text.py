@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 import charset_normalizer
@@ -11,7 +12,6 @@ import numpy as np
 MOST_BYTES = 128 << 20
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _DECIMAL_COMMA = r"[-+]?\d+,\d+(e[-+]?\d+)?"
-_PLAIN = str.maketrans("−–，；(){}", "--,;[][]")
 
 
 def read_kernel(given: str) -> str | np.ndarray:
@@ -23,7 +23,7 @@ def read_kernel(given: str) -> str | np.ndarray:
         return given
     if not re.match(r"\s*[\[({\s]*[-+−–]?\.?\d", given) or re.search(r"\.[a-zA-Z]{3}$", given):
         raise ValueError(f"--kernel {given!r} is no name, no rows of numbers and no file")
-    return _parse(given.translate(_PLAIN).replace(";", "\n"), "--kernel", titled=False)
+    return _parse(_plain(given).replace(";", "\n"), "--kernel", titled=False)
 
 
 def _read_file(path: Path) -> np.ndarray:
@@ -37,11 +37,18 @@ def _read_file(path: Path) -> np.ndarray:
     decoded = charset_normalizer.from_path(path, threshold=1).best()
     if decoded is None:
         raise ValueError(f"{path} is neither text nor named .npy")
-    text = re.sub(r"(?m)^\s*(#|%|//).*|#.*", "", str(decoded).translate(_PLAIN))
+    # Comments and code fences go. A spreadsheet's #DIV/0! stays, to be reported.
+    text = re.sub(r"(?m)^\s*(%|//|```).*|#(?![A-Z/0]+[!?,;\t]|N/A).*", "", _plain(str(decoded)))
     # In one line of several numbers a cell, semicolons end rows. Otherwise they are a CSV file's.
     if re.fullmatch(r"\s*[^\n\r]*;\s*[^\s;]+,?[ \t]+[^\s;][^\n\r]*\s*", text):
         text = text.replace(";", "\n")
     return _parse(text, str(path), titled=True)
+
+
+def _plain(text: str) -> str:
+    """One spelling for digits, minus signs and brackets. Spreadsheets may write -4 as (4)."""
+    text = re.sub(r"(?<!\w)\((\d+[.]?\d*)\)", r"-\1", unicodedata.normalize("NFKC", text))
+    return text.translate(str.maketrans("−–⁄(){}", "--/[][]"))
 
 
 def _parse(text: str, source: str, titled: bool) -> np.ndarray:
@@ -49,7 +56,7 @@ def _parse(text: str, source: str, titled: bool) -> np.ndarray:
     lines = re.sub(r"[\[\]\ufeff]|(?im:^\w+\s*=\s*(np\.)?(array)?)", "", text).splitlines()
     numbered = [(n, line) for n, line in enumerate(lines, 1) if re.search(r'[^\s,;"]', line)]
     rows = [(n, _cells(line)) for n, line in numbered]
-    while titled and rows and _is_title(rows[0][1]):
+    while titled and rows and _is_title(rows[0][1], width=len(rows[-1][1])):
         del rows[0]
     if not rows:
         raise ValueError(f"{source} holds no rows of numbers")
@@ -83,12 +90,12 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _is_title(cells: list[str]) -> bool:
-    """A row with a slip in one cell, or with NaNs, is no title: it must be reported."""
-    words = [cell for cell in cells if re.search(r"[^\W\d_]", cell) and _value(cell) is None]
-    words = [word for word in words if not re.fullmatch(r"[-+]?(nan|inf\w*)", word, re.I)]
-    first = next(filter(None, cells))
-    return 2 * len(words) > len(list(filter(None, cells))) or (first in words and len(first) > 3)
+def _is_title(cells: list[str], width: int) -> bool:
+    """A row of the kernel with a slip in one cell, or with NaNs, must be reported instead."""
+    filled = list(filter(None, cells))
+    words = [cell for cell in filled if re.match(r"(?i)\W*(?!nan$|inf$)[^\W\d]", cell)]
+    other_shape = width not in (len(filled), len(filled) - len(words))
+    return 2 * len(words) > len(filled) or (filled[0] in words and other_shape)
 
 
 def _without_labels(rows: list[tuple[int, list[str]]], source: str) -> list[tuple[int, list[str]]]:
