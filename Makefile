@@ -12,12 +12,12 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -n)
 APT := $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends
 apt_install = { $(APT) install $(1) || { $(APT) update && $(APT) install $(1); }; } >/dev/null 2>&1
 
-.PHONY: run test lint format setup data clean
+.PHONY: run test lint format setup data browser clean
 
 run: setup  ## Train LeNet on Fashion-MNIST. Options go in ARGS: make run ARGS="--epochs 3"
 	$(BIN)/convpool train $(ARGS)
 
-test: setup lint
+test: setup browser lint
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
@@ -36,6 +36,11 @@ data:
 	@test -d $(DATA) || { echo "Installing Debian's dataset-fashion-mnist"; \
 		$(call apt_install,dataset-fashion-mnist); } \
 		|| echo "It cannot be installed here: convpool train will download the data instead."
+
+browser:
+	@command -v chromium >/dev/null || { echo "Installing Debian's chromium"; \
+		$(call apt_install,chromium); } \
+		|| echo "It cannot be installed here: the tests of pages will look for Chrome, or skip."
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

@@ -9,6 +9,7 @@ import torch
 import typer
 
 from convpool.cli.bench import bench
+from convpool.cli.explain import explain
 from convpool.cli.filter import filter_images
 from convpool.cli.predict import predict
 from convpool.cli.terminal import complain, say
@@ -18,6 +19,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 app.command("train")(train)
 app.command("predict")(predict)
 app.command("filter")(filter_images)
+app.command("explain")(explain)
 app.command("bench")(bench)
 
 
