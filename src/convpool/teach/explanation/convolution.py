@@ -206,9 +206,9 @@ class _Drawn:
         return [self.x.column("Input"), *kernels, self.y.column("Output")]
 
     def _kernels(self, heading: str, weights: Array, biases: Array | None) -> list[Column]:
-        """A column for each output channel, with its bias at the foot."""
+        """A column for each output channel, and one for the biases."""
         columns, axis = [], int(self.transposed)
         for (k,) in self.y.grids:
             grids = [grid for plane, grid in weights.grids.items() if plane[axis] == k]
-            columns.append(Column(f"{heading} {k}", grids + ([biases.grids[k,]] if biases else [])))
-        return columns
+            columns.append(Column(f"{heading} {k}", grids))
+        return columns + ([biases.column("Bias")] if biases else [])

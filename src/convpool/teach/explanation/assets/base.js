@@ -13,9 +13,9 @@ function make(tag, className, ...children) {
 const packed = new Blob([bytes($("contents").textContent)]).stream();
 const contents = await new Response(packed.pipeThrough(new DecompressionStream("gzip"))).json();
 
-// In a notebook, the frame around the page grows to hold it.
+// In a notebook, the frame around the page fits it, and a long page scrolls inside.
 if (window.frameElement) {
   new ResizeObserver(() => {
-    frameElement.style.height = `${document.body.offsetHeight + 4}px`;
+    frameElement.style.height = `${Math.min(document.body.offsetHeight + 4, 860)}px`;
   }).observe(document.body);
 }

@@ -69,7 +69,7 @@ function drawGrid({ name, role, first, height, width, padding }) {
   const grid = make("div", "grid");
   const longest = Math.max(...texts.map((text) => text.length));
   grid.style.gridTemplateColumns = `repeat(${width}, var(--cell))`;
-  grid.style.fontSize = `calc(var(--cell) * ${Math.min(0.58, 1.6 / longest)})`;
+  grid.style.fontSize = `calc(var(--cell) * ${Math.min(0.58, 1.5 / longest)})`;
   texts.forEach((text, offset) => {
     const number = first + offset;
     const cell = make("div", padding.includes(number) ? "cell padding" : "cell", text);
@@ -89,15 +89,15 @@ function fit() {
   const rem = parseFloat(getComputedStyle(document.documentElement).fontSize);
   const board = $("board");
   const sum = (numbers) => numbers.reduce((a, b) => a + b);
-  const room = (window.frameElement ? 720 : innerHeight) - board.offsetTop - 2.8 * rem;
+  const room = (window.frameElement ? 720 : innerHeight) - board.offsetTop - 2.3 * rem;
   const across = sum(view.columns.map(({ grids }) => grids[0].width));
   const sizes = view.columns.map(
-    ({ grids }) => (room - 1.6 * rem * grids.length) / sum(grids.map((grid) => grid.height)),
+    ({ grids }) => (room - 1.5 * rem * grids.length) / sum(grids.map((grid) => grid.height)),
   );
   const wide = (board.clientWidth - 1.2 * rem * view.columns.length) / across;
   const narrow = matchMedia("(max-width: 760px)").matches;
   const size = Math.min(wide, 3.8 * rem, ...(narrow ? [] : sizes)) - 1;
-  board.style.setProperty("--cell", `${Math.floor(Math.max(size, 1.25 * rem))}px`);
+  board.style.setProperty("--cell", `${Math.floor(Math.max(size, 1.2 * rem))}px`);
 }
 
 function drawLine({ label, before, terms, joint, after }, step) {

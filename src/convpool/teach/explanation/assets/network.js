@@ -114,7 +114,7 @@ function drawMap(layer, index) {
 function drawLayer(layer) {
   const count = layer.maps.shape[0];
   const tiles = make("div", "tiles");
-  tiles.style.setProperty("--tile", layer.flat ? "100%" : count > 16 ? "2.7rem" : count > 8 ? "4rem" : "5.8rem");
+  tiles.style.setProperty("--tile", layer.flat ? "100%" : count > 16 ? "2.8rem" : "6rem");
   for (let index = 0; index < count; index++) {
     const kernel = layer.kernels ? [drawKernel(layer.kernels, index)] : [];
     tiles.append(make("div", "tile", ...kernel, drawMap(layer, index)));
