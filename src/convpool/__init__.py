@@ -16,6 +16,9 @@ from convpool.ops import (
     plan,
     pool2d,
 )
+from convpool.teach.checking import check
+from convpool.teach.explanation import explain
+from convpool.teach.summarizing import summary
 
 __all__ = [
     "CaptureError",
@@ -24,10 +27,12 @@ __all__ = [
     "adaptive_avg_pool2d",
     "adaptive_max_pool2d",
     "avg_pool2d",
+    "check",
     "conv2d",
     "conv_transpose2d",
     "corr2d",
     "describe",
+    "explain",
     "filter2d",
     "freeze",
     "max_pool2d",
@@ -36,4 +41,5 @@ __all__ = [
     "plan",
     "pool2d",
     "reference",
+    "summary",
 ]
