@@ -51,16 +51,18 @@ def test_channels_and_kernels_keep_their_order(op, x, monkeypatch):
     assert saved[0].bias.tolist() == [-1, 7]
 
 
-@pytest.mark.parametrize("invert", [[], ["--invert"]])
-def test_a_run_shows_what_predict_prints(invert, capsys):
+def test_a_run_shows_what_predict_prints(capsys):
     write_dataset(Path("data"))
     assert main(["train", "--data", "data", "--epochs=1", "--model=lenet-relu", "--out=run"]) == 0
     Image.linear_gradient("L").convert("RGB").save("photo.jpg")
-    assert main(["predict", "run", "photo.jpg", "--top=10", *invert]) == 0
-    predicted = capsys.readouterr().out.splitlines()[-1]
-    assert main(["explain", "--run", "run", "--image", "photo.jpg", *invert]) == 0
-    shown = [f"{each['name']} {each['percent']}" for each in contents("explain.html")["classes"]]
-    assert predicted == f"photo.jpg: {', '.join(shown)}"
+    for invert in [], ["--invert"]:
+        assert main(["predict", "run", "photo.jpg", "--top=10", *invert]) == 0
+        predicted = capsys.readouterr().out.splitlines()[-1]
+        assert main(["explain", "--run", "run", "--image", "photo.jpg", *invert]) == 0
+        shown = [
+            f"{each['name']} {each['percent']}" for each in contents("explain.html")["classes"]
+        ]
+        assert predicted == f"photo.jpg: {', '.join(shown)}"
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def convolution_scene(operands: Operands, setting: dict[str, Any], transposed: b
         dw=scene.add("∂w", "kernel", dw),
         dy=scene.add("∂y", "output", dy, around_y, "0"),
         b=None if b is None else scene.add("b", "kernel", b),
-        db=scene.add("∂b", "kernel", *db) if db else None,
+        db=scene.add("∂b", "kernel", db[0]) if db else None,
     )
     scene.views = [drawn.stamps()] if transposed else []
     scene.views += [drawn.sums(), drawn.input_gradient(), drawn.kernel_gradient()]

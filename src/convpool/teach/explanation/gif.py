@@ -15,7 +15,7 @@ MOST_FRAMES = 400
 FRAME_MS = 1000
 WIDTH, HEIGHT = 1280, 720  # a slide's shape. Large grids or long sums make it larger.
 MARGIN, TOP, NAME, LINE = 32, 104, 24, 26  # pixels
-WORDS_WIDTH, LETTERS = 540, 54  # of the column of text, in pixels and in letters
+WORDS_WIDTH, LETTERS = 540, 50  # of the column of text, in pixels and in letters
 
 INK, FAINT, RULE, HATCH, WINNER = "#1b2433", "#586274", "#d5dae3", "#e3e6ec", "#ffe066"
 COLOURS = {  # strong, light and lit, as on the page
@@ -58,7 +58,7 @@ class _Slide:
         across = sum(grids[0].width + 1 for grids in stacks)
         room = HEIGHT - TOP - LINE - MARGIN
         down = [(room - NAME * len(grids)) // sum(g.height for g in grids) for grids in stacks]
-        self.cell = max(24, min(64, (WIDTH - WORDS_WIDTH - 2 * MARGIN) // across, *down))
+        self.cell = max(22, min(64, (WIDTH - WORDS_WIDTH - 2 * MARGIN) // across, *down))
         tallest = max(map(self._height, stacks))
         longest = max(len(list(_words(self.scene, step))) for step in view.steps)
         self.words_left = max(WIDTH - WORDS_WIDTH - MARGIN, MARGIN + across * self.cell)

@@ -96,9 +96,8 @@ def _layer(visit: Visit, allowance: int) -> dict[str, Any]:
             depth not in (1, 3)
         )
         layer["kernels"] = _planes(weight[: len(maps)])
-        layer["slices"] = "a slice for each input channel" + f", up to {MOST_MAPS}" * (
-            depth > MOST_MAPS
-        )
+        layer["slices"] = "a slice for each input channel"
+        layer["slices"] += f", up to {MOST_MAPS}" * (depth > MOST_MAPS)
     if visit.reach:
         rows, columns = map(spans, visit.reach)
         largest = [max(stop - start for start, stop in side) for side in (rows, columns)]

@@ -31,7 +31,7 @@ CELL_BY_CELL = {
 
 
 class Follower(TorchFunctionMode):
-    """While this is on, `reaches` gains each tensor made from `image` by functions that it knows."""
+    """While this is on, `reaches` gains each tensor made from `image`, with None if unknown."""
 
     def __init__(self, image: Tensor) -> None:
         self.reaches = WeakIdKeyDictionary()

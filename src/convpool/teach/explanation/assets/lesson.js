@@ -67,13 +67,14 @@ function drawColumn({ heading, grids }) {
 function drawGrid({ name, role, first, height, width, padding }) {
   const texts = scene.texts.slice(first, first + height * width);
   const grid = make("div", "grid");
-  const longest = Math.max(...texts.map((text) => text.length));
+  // Numbers share a size of type, but for the rare long one, which shrinks alone.
+  const usual = Math.min(5, Math.max(...texts.map((text) => text.length)));
   grid.style.gridTemplateColumns = `repeat(${width}, var(--cell))`;
-  grid.style.fontSize = `calc(var(--cell) * ${Math.min(0.58, 1.5 / longest)})`;
   texts.forEach((text, offset) => {
     const number = first + offset;
     const cell = make("div", padding.includes(number) ? "cell padding" : "cell", text);
     cell.dataset.role = role;
+    cell.style.fontSize = `calc(var(--cell) * ${Math.min(0.58, 1.42 / Math.max(usual, text.length))})`;
     cell.onpointermove = () => state.timer || point(number);
     cell.onclick = () => (play(false), point(number));
     cells.set(number, cell);
@@ -89,15 +90,18 @@ function fit() {
   const rem = parseFloat(getComputedStyle(document.documentElement).fontSize);
   const board = $("board");
   const sum = (numbers) => numbers.reduce((a, b) => a + b);
+  const long = [...cells.values()].some((cell) => cell.textContent.length > 4);
+  const least = (long ? 2 : 1.2) * rem;
   const room = (window.frameElement ? 720 : innerHeight) - board.offsetTop - 2.3 * rem;
   const across = sum(view.columns.map(({ grids }) => grids[0].width));
   const sizes = view.columns.map(
     ({ grids }) => (room - 1.5 * rem * grids.length) / sum(grids.map((grid) => grid.height)),
   );
+  $("scene").classList.toggle("crowded", across * least > 0.45 * innerWidth);
   const wide = (board.clientWidth - 1.2 * rem * view.columns.length) / across;
   const narrow = matchMedia("(max-width: 760px)").matches;
   const size = Math.min(wide, 3.8 * rem, ...(narrow ? [] : sizes)) - 1;
-  board.style.setProperty("--cell", `${Math.floor(Math.max(size, 1.2 * rem))}px`);
+  board.style.setProperty("--cell", `${Math.floor(Math.max(size, least))}px`);
 }
 
 function drawLine({ label, before, terms, joint, after }, step) {

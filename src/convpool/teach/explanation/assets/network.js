@@ -13,8 +13,9 @@ function paint(planes, colourAt) {
   const canvas = make("canvas", "");
   [canvas.height, canvas.width] = planes.shape.slice(-2);
   const image = new ImageData(canvas.width, canvas.height);
+  image.data.fill(255);
   for (let at = 0; at < canvas.width * canvas.height; at++) {
-    image.data.set([...colourAt(at), 255], 4 * at);
+    image.data.set(colourAt(at), 4 * at);
   }
   canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
