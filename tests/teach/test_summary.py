@@ -164,6 +164,7 @@ def test_models_without_images():
     assert summary(pair, [(4, 2), torch.rand(4, 3)]).multiply_adds == 20
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_other_arrangements_of_the_input():
     def field(model, shape):
         return summary(model, shape).layers[-1].receptive_field

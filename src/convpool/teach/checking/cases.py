@@ -115,7 +115,8 @@ class Case:
             weight = x.new_tensor(values[: math.prod(sizes)]).view(sizes)
             bias = x.new_tensor([10 * (k + 1) for k in range(sizes[0])]) if self.has_bias else None
         if self.numbers == "fractions":
-            x, weight, bias = (t if t is None else t / 7 for t in (x, weight, bias))
+            x = x / 7
+            weight, bias = (t if t is None else t / 7 for t in (weight, bias))
         options = self.window, self.stride, self.padding, self.dilation, self.groups, self.mode
         return Problem(x.view(shape), weight, bias, *options)
 
@@ -132,13 +133,14 @@ class Case:
         if style.is_pool and "mode" not in style.roles:
             changes["mode"] = "avg" if style.op == "avg_pool2d" else "max"
         mode = changes.get("mode", self.mode or "max") if style.is_pool else ""
+        changes["mode"] = mode
         if mode == "avg":
             changes["dilation"] = 1, 1
         planes_are_a_batch = style.rank == 3 and style.weight_rank == 2
         has_channels = style.rank > 2 and not planes_are_a_batch
         return replace(
             self,
-            **changes | {"mode": mode},
+            **changes,
             batch=self.batch if style.rank == 4 or planes_are_a_batch else 1,
             channels=self.channels if has_channels else 1,
             kernels=self.kernels if style.weight_rank == 4 else 1,

@@ -112,7 +112,8 @@ def _outside_variable(caller: Caller) -> str | None:
             trying = find_caller(mended, caller.style.op)
             cases = next(make_cases(trying.style))
             if all(attempt(trying, case).fault in ("", "dtype") for case in cases):
-                return f"It reads the global variable {name} in place of its argument {parameter.name}."
+                argument = parameter.name
+                return f"It reads the global variable {name} in place of its argument {argument}."
     return None
 
 

@@ -16,7 +16,7 @@ from convpool.teach.checking.trials import Trial, output_gradient
 _FAULTS = {
     "raises": "It raises an exception.",
     "nothing": "It gives no result.",
-    "mutates": "The output is right, but {} has changed.",
+    "mutates": "The argument {} is not what it was before the call.",
     "shape": "The output has the wrong shape.",
     "values": "The output has wrong values.",
     "dtype": "The output is right but for its dtype or precision.",
@@ -103,7 +103,7 @@ def _show(name: str, value: Any) -> str:
     cells = np.vectorize(lambda number: f"{number:.{digits}g}", otypes=[object])
     texts = np.asarray(cells(numbers.real.double().numpy()), dtype=object)
     width = max(map(len, texts.flat), default=0)
-    grid = np.array2string(texts, 200, formatter={"all": lambda text: text.rjust(width)})
+    grid = np.array2string(texts, 200, formatter={"object": lambda text: f"{text:>{width}}"})
     kind = str(numbers.dtype).removeprefix("torch.")
     return f"  {name}, {kind} of shape {tuple(numbers.shape)}:\n{indent(grid, '    ')}"
 

@@ -67,7 +67,7 @@ def _area(p: Problem) -> int:
 
 _EITHER: dict[str, Slip] = {
     "The stride is ignored: the window always moves by one cell.": _with(stride=lambda p: (1, 1)),
-    "The stride is ignored in placing the window: output i starts at i * stride, not at i.": _unmoved,
+    "The stride is ignored in placing the window, which starts at i * stride, not at i.": _unmoved,
     "The padding is ignored.": _with(padding=lambda p: (0, 0)),
     "The dilation is ignored.": _with(dilation=lambda p: (1, 1)),
     "Height and width are swapped in the stride.": _with(stride=lambda p: p.stride[::-1]),
@@ -140,7 +140,7 @@ POOLING: dict[str, Slip] = {
         lambda solve, p: solve(p) * p.window[1]
     ),
     "The average is rounded down, as by //.": _averages(lambda solve, p: solve(p).floor()),
-    "The average leaves the padding out, as TensorFlow's does. PyTorch's counts its zeros.": _averages(
+    "The average leaves the padding out, where PyTorch's counts its zeros.": _averages(
         lambda solve, p: solve(p) / solve(replace(p, x=torch.ones_like(p.x)))
     ),
     "The stride is ignored: the window always moves by its own size.": _with(

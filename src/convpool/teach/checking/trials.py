@@ -50,6 +50,10 @@ def attempt(caller: Caller, case: Case) -> Trial:
         result = caller.call(arguments)
     except Exception as error:
         return Trial(case, "raises", expected, error=error)
+    for role in _TENSORS:
+        before, after = as_tensor(untouched.get(role)), as_tensor(arguments.get(role))
+        if before is not None and (after is None or not before.equal(after)):
+            return Trial(case, "mutates", before, after, role)
     actual = as_tensor(result)
     if actual is None:
         return Trial(case, "nothing", expected)
@@ -58,10 +62,6 @@ def attempt(caller: Caller, case: Case) -> Trial:
         return replace(trial, fault="shape")
     if not agree(actual, expected):
         return replace(trial, fault="values")
-    for role in _TENSORS:
-        before, after = as_tensor(untouched.get(role)), as_tensor(arguments.get(role))
-        if before is not None and (after is None or not before.equal(after)):
-            return Trial(case, "mutates", before, after, role)
     has_other_dtype = isinstance(result, Tensor) and result.dtype != given_dtype(caller, case)
     if has_other_dtype or not agree(actual, expected, case.dtype):
         return replace(trial, fault="dtype")

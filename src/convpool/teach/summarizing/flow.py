@@ -38,9 +38,9 @@ class Work:
 class Flow(TorchDispatchMode):
     """`copies` replace the original's tensors, should the replica reach them through a closure."""
 
-    def __init__(self, inputs: list[Tensor], copies: dict[int, Any]) -> None:
+    def __init__(self, inputs: list[Tensor], weights: set[Any], copies: dict[int, Any]) -> None:
         super().__init__()
-        self.copies, self.work = copies, Work()
+        self.weights, self.copies, self.work = weights, copies, Work()
         self.after_operator: Callable[[str], None] = lambda name: None
         self.origins = WeakIdKeyDictionary()
         self.made_of = WeakIdKeyDictionary()  # the weights in a tensor that is made of no input
@@ -51,8 +51,11 @@ class Flow(TorchDispatchMode):
             self._record(other, marks)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():  # our own sums are no part of the model
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = tree_map_only(Tensor, lambda t: self.copies.get(id(t), t), (args, kwargs))
-        kwargs = kwargs or {}
         tensors = tensors_in((args, kwargs))
         given = _by_name(op, args, kwargs)
         if any(tensor.is_meta for tensor in tensors):
@@ -68,7 +71,7 @@ class Flow(TorchDispatchMode):
     def _follow(
         self, op: Any, given: dict[str, Any], tensors: list[Tensor], outputs: list[Tensor]
     ) -> None:
-        weights = {t for t in tensors if isinstance(t, torch.nn.Parameter)}
+        weights = self.weights.intersection(tensors)
         weights.update(*(self.made_of.get(tensor, ()) for tensor in tensors))
         sources = [tensor for tensor in tensors if tensor in self.origins]
         if not sources:

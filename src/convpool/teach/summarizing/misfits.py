@@ -110,10 +110,10 @@ def _check_linear(x: Tensor, weight: Tensor, unflattened: Sequence[int]) -> None
     raise Misfit(f"{start} {found}. Use in_features={found}.")
 
 
-def _check_channels(wanted: int, found: int, argument: str) -> None:
+def _check_channels(wanted: int, found: int, argument: str, hint: str = "") -> None:
     if wanted != found:
         noun = "channel" if wanted == 1 else "channels"
-        raise Misfit(f"expects {wanted} {noun} and gets {found}. Use {argument}={found}.")
+        raise Misfit(f"expects {wanted} {noun} and gets {found}. Use {argument}={found}{hint}.")
 
 
 def _check_window(kind: str, rank: int, x: Tensor, given: dict[str, Any]) -> None:
@@ -124,7 +124,9 @@ def _check_window(kind: str, rank: int, x: Tensor, given: dict[str, Any]) -> Non
     if kind.startswith("conv"):
         shape = given["weight"].shape
         wanted = shape[1] * given.get("groups", 1) if kind == "conv" else shape[0]
-        _check_channels(wanted, x.shape[-rank - 1], "in_channels")
+        found = x.shape[-rank - 1]
+        hint = ", or put the channels before the sizes" if wanted == x.shape[-1] else ""
+        _check_channels(wanted, found, "in_channels", hint)
         kernel = shape[2:]
     options = [
         _each(value, rank) for value in (kernel, given.get("dilation", 1), given.get("padding", 0))

@@ -157,8 +157,9 @@ def _reshape(mark: Tensor, before: Sequence[int], after: Sequence[int]) -> Tenso
     varying = {group for group, size in zip(old, mark.shape, strict=True) if size > 1}
     source = [size if group in varying else 1 for group, size in zip(old, before, strict=True)]
     target = [size if group in varying else 1 for group, size in zip(new, after, strict=True)]
-    if math.prod(source) > LARGEST_MARK:  # a huge flatten, whose values are about to be mixed
-        return uniform(float(mark.max()), len(after))
+    if math.prod(source) > LARGEST_MARK:
+        is_flatten = len(after) == 2 and target[0] == 1  # a linear layer is about to mix them all
+        return uniform(float(mark.max()) if is_flatten else UNKNOWN, len(after))
     return mark.expand(source).reshape(target)
 
 

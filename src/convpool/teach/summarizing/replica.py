@@ -24,7 +24,9 @@ def replicate(model: nn.Module, device: str) -> tuple[nn.Module, dict[int, Any]]
     """A copy in eval mode on `device`, and each of its parts by the id of the original."""
     copies: dict[int, Any] = {}
     _prepare(model, device, copies)
-    return deepcopy(model, copies).eval(), copies
+    replica = deepcopy(model, copies)
+    replica.eval()
+    return replica, copies
 
 
 def _prepare(module: nn.Module, device: str, copies: dict[int, Any]) -> None:
@@ -44,7 +46,8 @@ def _prepare(module: nn.Module, device: str, copies: dict[int, Any]) -> None:
 
 def _copy_tensor(tensor: Any, device: str) -> Tensor:
     if is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, device, tensor.dtype)
+        kind: Any = type(tensor)
+        return kind(tensor.requires_grad, device, tensor.dtype)
     is_weight = isinstance(tensor, nn.Parameter)
     # Counters and flags keep their values, since a forward often tests them.
     keeps_values = tensor.numel() == 1 and not is_weight

@@ -58,7 +58,7 @@ class Trace(TorchFunctionMode):
         self.kind = kind_of(model)
         self.model, copies = replicate(model, device)
         self.inputs = [_filled(x, device) for x in inputs]
-        self.flow = Flow(self.inputs, copies)
+        self.flow = Flow(self.inputs, set(self.model.parameters()), copies)
         self.flow.after_operator = self._after_operator
         self.steps: list[Step] = []
         self.frames: list[Frame] = []
@@ -78,6 +78,8 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch.ScriptMethod | torch.jit.ScriptFunction):
+            return func(*args, **kwargs)
         self.function = name = getattr(func, "__name__", "forward")
         x = next(iter(tensors_in((args, kwargs))), None)
         origin = None if x is None else self.flow.origins.get(x)
@@ -94,8 +96,7 @@ class Trace(TorchFunctionMode):
 
     def _after_operator(self, name: str) -> None:
         if not self.function:  # TorchScript calls operators directly
-            with torch._C.DisableTorchFunction():
-                self._note(name.strip("_"), None)
+            self._note(name.strip("_"), None)
 
     def _note(self, kind: str, result: Any) -> None:
         work, self.flow.work = self.flow.work, Work()
@@ -128,6 +129,8 @@ class Trace(TorchFunctionMode):
             work = sum(step.multiply_adds for step in steps)
             merged = Step(frame.name, frame.kind, *self._measure(result), work, weights, True)
             self.steps[frame.start :] = [merged]
+            for tensor in tensors_in(result):
+                self.flow.made_of.pop(tensor, None)  # its weights have their row now
 
     def summary(self, notes: tuple[str, ...]) -> Summary:
         rank = self.flow.image.dim()
@@ -168,11 +171,11 @@ class Trace(TorchFunctionMode):
 
 
 def trace(model: nn.Module, inputs: list[Tensor], device: str) -> Trace:
-    with _leaving_no_trace(), torch.inference_mode(False), torch.no_grad():
+    with _leaving_no_trace(), torch.inference_mode(False):
         found = Trace(model, inputs, device)
         try:
             # Attention is spelt out in matrix products, which can be counted and followed.
-            with sdpa_kernel(SDPBackend.MATH), found.flow, found:
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), found.flow, found:
                 found.model(*found.inputs)
         except Exception as error:
             found.error = error
@@ -206,7 +209,7 @@ def _call_simply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         options = kwargs | {"padding_mode": "zeros"} if "padding_mode" in kwargs else kwargs
         return OPERATORS[func].stock(*args, *options.values())
     if func is F.pad and kwargs.get("mode") == "circular":
-        return func(*args, **kwargs | {"mode": "constant"})
+        kwargs = kwargs | {"mode": "constant"}
     return func(*args, **kwargs)
 
 
