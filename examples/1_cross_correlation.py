@@ -1,9 +1,9 @@
 # %% [markdown]
 # # Cross-correlation
 #
-# Lay a small grid of numbers, the *kernel*, on the top left corner of an input. Multiply the numbers
-# that lie on each other and add the products: that is one output. Move the kernel one cell along and
-# do it again. A convolutional layer does nothing more.
+# Lay a small grid of numbers, the *kernel*, on the top left corner of an input. Multiply the
+# numbers that lie on each other and add the products: that is one output. Move the kernel one cell
+# along and do it again. A convolutional layer does nothing more.
 
 # %%
 import matplotlib.pyplot as plt

@@ -46,8 +46,8 @@ for k, stride, padding in [(3, 1, 0), (3, 1, 1), (5, 1, 2), (3, 2, 1), (3, 3, 0)
     print(f"kernel {k}, stride {stride}, padding {padding}: {height}×{width}, formula {formula}")
 
 # %% [markdown]
-# An odd kernel with `padding = kernel // 2` keeps the size, which is why most kernels are 3×3, 5×5 or
-# 7×7. Height and width are independent, so each option may also be a pair.
+# An odd kernel with `padding = kernel // 2` keeps the size, which is why most kernels are 3×3, 5×5
+# or 7×7. Height and width are independent, so each option may also be a pair.
 
 # %%
 uneven = convpool.corr2d(image, torch.ones(3, 5), stride=(3, 4), padding=(0, 1))

@@ -26,8 +26,8 @@ print("the upright kernel does:", bool(convpool.corr2d(stripe.T, [[1], [-1]]).an
 
 # %% [markdown]
 # A photograph has noise, and a difference of two pixels is mostly noise. Sobel's kernel averages
-# three rows of differences. Its two orientations give the two parts of a slope, and Pythagoras gives
-# the steepness. `filter2d` is cross-correlation for NumPy images, and keeps their size.
+# three rows of differences. Its two orientations give the two parts of a slope, and Pythagoras
+# gives the steepness. `filter2d` is cross-correlation for NumPy images, and keeps their size.
 
 # %%
 photo = plt.imread(convpool.images.SAMPLE)

@@ -1,9 +1,9 @@
 # %% [markdown]
 # # Many channels
 #
-# A colour image is three planes, and inside a network there are hundreds. A kernel has one plane for
-# each of the input's. Each pair is cross-correlated, and the results are added into *one* output
-# plane.
+# A colour image is three planes, and inside a network there are hundreds. A kernel has one plane
+# for each of the input's. Each pair is cross-correlated, and the results are added into *one*
+# output plane.
 
 # %%
 import matplotlib.pyplot as plt

@@ -34,9 +34,9 @@ draw_image(axes[2], ours(x)[0, 0], "ours, same weights")
 plt.show()
 
 # %% [markdown]
-# Any difference that is left is rounding. A float32 keeps about seven digits, and the order in which
-# products are added changes the last. So compare with a tolerance, never with `==`. The gradients
-# agree in the same way.
+# Any difference that is left is rounding. A float32 keeps about seven digits, and the order in
+# which products are added changes the last. So compare with a tolerance, never with `==`. The
+# gradients agree in the same way.
 
 # %%
 for layer in (ours, theirs):

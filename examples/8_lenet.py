@@ -1,8 +1,9 @@
 # %% [markdown]
 # # LeNet
 #
-# LeNet (LeCun, Bottou, Bengio and Haffner, 1998) puts the parts together. Twice, a convolution finds
-# patterns and a pool shrinks the image. Three linear layers then turn what is left into ten scores.
+# LeNet (LeCun, Bottou, Bengio and Haffner, 1998) puts the parts together. Twice, a convolution
+# finds patterns and a pool shrinks the image. Three linear layers then turn what is left into ten
+# scores.
 
 # %%
 import matplotlib.pyplot as plt
@@ -33,8 +34,8 @@ print(convpool.summary(lenet, (1, 1, 28, 28)))
 
 # %% [markdown]
 # The convolutions do most of the work with few of the parameters, because each weight is used all
-# over the image. The last column is how much of the input one value depends on. It grows from 5×5 to
-# 16×16, and only the first linear layer sees everything.
+# over the image. The last column is how much of the input one value depends on. It grows from 5×5
+# to 16×16, and only the first linear layer sees everything.
 #
 # Fashion-MNIST has 60,000 small photographs of clothes to learn from, and 10,000 to test on. It is
 # downloaded (31 MB) unless it is installed already.
@@ -78,5 +79,5 @@ for k in range(6):
 plt.show()
 
 # %% [markdown]
-# **Try it.** Use `nn.ReLU` and `MaxPool2d`, and compare the first epoch. Then take the padding away,
-# and let `summary` tell you what else must change.
+# **Try it.** Use `nn.ReLU` and `MaxPool2d`, and compare the first epoch. Then take the padding
+# away, and let `summary` tell you what else must change.

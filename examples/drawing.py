@@ -33,7 +33,7 @@ def draw_grid(axes, values, title, lit, padding=0):
 def draw_image(axes, image, title, limit=None):
     """In greys, or with a `limit` from blue at -limit to red at +limit."""
     colours = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if limit else {"cmap": "gray"}
-    axes.imshow(torch.as_tensor(image).detach(), **colours)
+    axes.imshow(torch.as_tensor(image).detach().numpy(), **colours)
     axes.set(xticks=[], yticks=[])
     axes.set_title(title, fontsize=11)
 

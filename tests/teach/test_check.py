@@ -10,6 +10,7 @@ import convpool
 from convpool import check
 
 K = torch.tensor([[0.0, 1.0], [2.0, 3.0]])
+IMAGE = torch.arange(9.0).view(3, 3)
 STRIDE = 1
 
 
@@ -139,6 +140,7 @@ WRONG = [
     ("and int64 comes out", "corr2d", lambda x, k: corr2d(x, k).long()),
     ("float32's precision", "corr2d", lambda x, k: corr2d(x, k).float().to(x.dtype)),
     ("global variable K in place of its argument kernel", "corr2d", reads_a_global),
+    ("argument x, and the global variable K", "corr2d", lambda x, k: corr2d(IMAGE, K)),
     ("global variable STRIDE", "conv2d", lambda x, w, stride: F.conv2d(x, w, None, STRIDE)),
     ("cut: none reaches w,", "conv2d", lambda x, w: F.conv2d(x, w.detach())),
     ("through NumPy", "corr2d", lambda x, k: torch.from_numpy(in_numpy(x.numpy(), k.numpy()))),

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -19,6 +19,7 @@ from convpool.teach.checking.calling import Caller, find_caller
 from convpool.teach.checking.cases import PAIRS, Case, Problem, make_cases
 from convpool.teach.checking.trials import Trial, agree, attempt, given_dtype
 
+_MOST_PAIRS = 30  # of guesses at outside variables, each of which reruns the function
 _OUTPUT_SIZE = "Each side is (size + 2 * padding - kernel) // stride + 1."
 _SIMPLER: dict[str, dict[str, Any]] = {
     "no bias": {"has_bias": False},
@@ -104,16 +105,17 @@ def _outside_variable(caller: Caller) -> str | None:
     function = inspect.unwrap(caller.function)
     if not isinstance(function, FunctionType):
         return None
-    for name, value in _outside_values(function).items():
-        for role, parameter in caller.parameters.items():
-            if _is_array(value) != (role in ("x", "weight", "bias")):
-                continue
-            mended = _rebound(function, name, parameter.name)
-            trying = find_caller(mended, caller.style.op)
-            cases = next(make_cases(trying.style))
-            if all(attempt(trying, case).fault in ("", "dtype") for case in cases):
-                argument = parameter.name
-                return f"It reads the global variable {name} in place of its argument {argument}."
+    guesses = [
+        (name, parameter.name)
+        for name, value in _outside_values(function).items()
+        for role, parameter in caller.parameters.items()
+        if _is_array(value) == (role in ("x", "weight", "bias"))
+    ]
+    for swaps in map(dict, [*zip(guesses), *islice(combinations(guesses, 2), _MOST_PAIRS)]):
+        mended = find_caller(_rebound(function, swaps), caller.style.op)
+        if all(attempt(mended, c).fault in ("", "dtype") for c in next(make_cases(mended.style))):
+            reads = (f"variable {k} in place of its argument {v}" for k, v in swaps.items())
+            return f"It reads the global {', and the global '.join(reads)}."
     return None
 
 
@@ -135,17 +137,17 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield from _global_names(inner)
 
 
-def _rebound(function: FunctionType, name: str, argument: str) -> Callable[..., Any]:
-    """A copy of the function, in which the outside variable `name` is one of its arguments."""
+def _rebound(function: FunctionType, swaps: dict[str, str]) -> Callable[..., Any]:
+    """A copy of the function, in which some outside variables stand for its arguments."""
     code, signature = function.__code__, inspect.signature(function)
 
     def mended(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        value = bound.arguments[argument]
+        values = {name: bound.arguments[argument] for name, argument in swaps.items()}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        closure = tuple(CellType(value) if free == name else cell for free, cell in cells)
-        copy = FunctionType(code, function.__globals__ | {name: value}, closure=closure)
+        closure = tuple(CellType(values[name]) if name in values else cell for name, cell in cells)
+        copy = FunctionType(code, function.__globals__ | values, closure=closure)
         return copy(*bound.args, **bound.kwargs)
 
     mended.__signature__ = signature  # type: ignore[attr-defined]

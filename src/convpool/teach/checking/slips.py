@@ -74,6 +74,7 @@ _EITHER: dict[str, Slip] = {
     "Height and width are swapped in the padding. F.pad takes the width first.": _with(
         padding=lambda p: p.padding[::-1]
     ),
+    "Height and width are swapped in the input.": _with(x=lambda p: p.x.mT),
     "Height and width are swapped in the output.": lambda solve, p: solve(p).mT,
     "The padding is added only below and to the right. It belongs on all four sides.": _padded(
         0, 1

@@ -260,4 +260,5 @@ def _gather(mark: Tensor, axis: int, cells: Tensor) -> Tensor:
     size = mark.shape[axis]
     padded = F.pad(mark.movedim(axis, -1), (0, 1), value=NOTHING)
     cells = cells.where((cells >= 0) & (cells < size), size)
+    cells = cells[:, (cells < size).any(0) | (cells == size).all()]  # drop taps that never land
     return padded[..., cells].amax(-1).movedim(-1, axis)
