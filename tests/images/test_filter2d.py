@@ -75,7 +75,7 @@ def test_on_other_machines_with_many_tiles(machine, kind, side):
 @pytest.mark.parametrize("border", BORDERS)
 def test_fourier_tiles_join_up(monkeypatch, border):
     monkeypatch.setattr(fourier, "QUICK_WIDTHS", [48, 64])
-    monkeypatch.setattr(fourier, "VALUES_AT_ONCE", 2**15)
+    monkeypatch.setattr(fourier, "VALUES_A_TILE", 2**13)
     check(noise((530, 170), "float32"), kernel_of("dense", 21, 24), border)
 
 

@@ -1,6 +1,5 @@
 """The steps around a library's Fourier transforms, on a stack of an image's tiles."""
 
-import itertools
 import math
 
 import numpy as np
@@ -30,19 +29,12 @@ def gather(
 
 @ArrayProgram
 def _gather(stack: View, image: View, top: int, left: int, step: int, border: str) -> None:
-    for n, (first, rows) in itertools.product(range(stack.shape["n"]), _shares(stack.shape["h"])):
-        spans = {"h": Span(top + first, rows), "w": Span(left + n * step, stack.shape["w"])}
-        target = stack.at(n=n).part("h", first, rows)
+    for n in range(stack.shape["n"]):
+        spans = {"h": Span(top, stack.shape["h"]), "w": Span(left + n * step, stack.shape["w"])}
         with repeat([1], parallel=True):
             if border == "zeros":
-                fill(target)
-            copy_padded(target, image, spans, border)
-
-
-def _shares(rows: int) -> list[tuple[int, int]]:
-    """The first row and the number of rows, for each worker."""
-    share = ceil_div(rows, recorder().workers)
-    return [(first, min(share, rows - first)) for first in range(0, rows, share)]
+                fill(stack.at(n=n))
+            copy_padded(stack.at(n=n), image, spans, border)
 
 
 def scatter(image: np.ndarray, stack: np.ndarray, step: int) -> None:
@@ -52,9 +44,8 @@ def scatter(image: np.ndarray, stack: np.ndarray, step: int) -> None:
 
 @ArrayProgram
 def _scatter(image: View, stack: View, step: int) -> None:
-    for tile in tiles({"h": runs(image.shape["h"], 28), "w": runs(image.shape["w"], step)}, True):
-        results = stack.at(n=tile["w"].start // step)[{"h": tile["h"]}]
-        copy(image[tile], results.crop(image[tile].shape))
+    for tile in tiles({"w": runs(image.shape["w"], step)}, parallel=True):
+        copy(image[tile], stack.at(n=tile["w"].start // step).crop(image[tile].shape))
 
 
 def band_magnitudes(planes: np.ndarray, rows: int) -> np.ndarray:
@@ -67,9 +58,10 @@ def band_magnitudes(planes: np.ndarray, rows: int) -> np.ndarray:
 
 @ArrayProgram
 def _band_magnitudes(largest: View, planes: View, rows: int) -> None:
-    for band in tiles({"h": runs(planes.shape["h"], rows)}, parallel=True):
-        so_far = largest.at(h=band["h"].start // rows)
-        apply(_larger_magnitude, so_far, so_far, planes[band])
+    cuts = {"n": runs(planes.shape["n"], 1), "h": runs(planes.shape["h"], rows)}
+    for tile in tiles(cuts, parallel=True):
+        so_far = largest.at(n=tile["n"].start, h=tile["h"].start // rows)
+        apply(_larger_magnitude, so_far, so_far, planes[tile])
 
 
 def _larger_magnitude(so_far: Value, x: Value) -> Value:
@@ -93,7 +85,7 @@ def _correlate_spectra(*views: View) -> None:
     out, spectra = (view.rename("hwc", "nhw") for view in views[:2])
     parts = views[2].rename("hwc", "miw").with_axis("j")
     windows = spectra.windows("h", "i", parts.shape["i"], 1).with_axis("j")
-    for tile in tiles({"h": runs(out.shape["h"], 28), "n": runs(out.shape["n"], 1)}, parallel=True):
+    for tile in tiles({"n": runs(out.shape["n"], 1), "h": runs(out.shape["h"], 28)}, parallel=True):
         target = out[tile].at(n=0)
         imaginary = recorder().allocate(out.dtype, target.shape)
         for m, sums in enumerate([target, imaginary]):

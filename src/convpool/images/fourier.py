@@ -8,7 +8,6 @@ a NaN would fill it. Tiles in which that could show are done with more care.
 """
 
 import itertools
-import math
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from convpool.simd import host
 
 WIDEST_RANGE = 32  # between a tile's largest pixel and that of its dimmest window
 QUICK_WIDTHS = sorted(odd << shift for odd in (1, 3, 5) for shift in range(4, 12))
-VALUES_AT_ONCE = 2**19
+VALUES_A_TILE = 2**18
 DIRECT = ArrayProgram(filtering.correlate)
 
 
@@ -33,12 +32,13 @@ def cost(rows: int) -> int:
 def correlate(kernel: np.ndarray, arrays: tuple[np.ndarray, np.ndarray], border: str) -> None:
     out, image = arrays
     (height, width, channels), (rows, columns) = out.shape, kernel.shape
-    down = even_share(height, max(252, rows))  # the results that a tile gives
-    shape = down + rows - 1, _tile_width(width, columns)
-    across = shape[1] - columns + 1
+    tile_width = _tile_width(width, columns)
+    # The results that a tile gives.
+    down = even_share(height, max(VALUES_A_TILE // (tile_width * channels), 2 * rows))
+    across, shape = tile_width - columns + 1, (down + rows - 1, tile_width)
     above = filtering.filter_axis(height, rows, border).low
     before = filtering.filter_axis(width, columns, border).low
-    count = max(VALUES_AT_ONCE // (math.prod(shape) * channels), 1)
+    count = torch.get_num_threads()  # each keeps to its own tile, from the first step to the last
     room = np.empty((count, channels, *shape), kernel.dtype)
     tile_filter = TileFilter(kernel, shape, image.dtype, out.dtype)
 
