@@ -12,13 +12,21 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -n)
 APT := $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends
 apt_install = { $(APT) install $(1) || { $(APT) update && $(APT) install $(1); }; } >/dev/null 2>&1
 
-.PHONY: run test lint format setup data browser clean
+.PHONY: run test test-gpu check-gpu lint format setup data browser clean
 
 run: setup  ## Train LeNet on Fashion-MNIST. Options go in ARGS: make run ARGS="--epochs 3"
 	$(BIN)/convpool train $(ARGS)
 
 test: setup browser lint
 	$(BIN)/pytest
+
+test-gpu: $(INSTALLED)  ## On a GPU where there is one, and otherwise in Triton's interpreter.
+	@$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install -q -e ".[gpu]"
+	$(BIN)/pytest tests/gpu
+
+check-gpu: setup test-gpu  ## Needs a GPU: checks the Triton kernels, and times them beside cuDNN.
+	$(BIN)/convpool bench --device cuda
+	$(BIN)/convpool bench --device cuda --networks
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

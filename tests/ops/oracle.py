@@ -52,7 +52,7 @@ def check(ours, theirs, *tensors):
     y, expected = ours(*given), theirs(*exact)
     upstream = torch.randn_like(y)
     grads = torch.autograd.grad(y, given, upstream)
-    expected_grads = torch.autograd.grad(expected, exact, upstream.double().contiguous())
+    expected_grads = torch.autograd.grad(expected, exact, upstream.double().cpu().contiguous())
     with torch.no_grad():
         untracked = ours(*tensors)
     tolerance = 1e-12 if y.dtype == torch.float64 else 1e-5
@@ -64,7 +64,7 @@ def check(ours, theirs, *tensors):
         )
         assert got.dtype == tensors[0].dtype
         torch.testing.assert_close(
-            got.double(), want, rtol=0, atol=tolerance * scale, equal_nan=True
+            got.double().cpu(), want, rtol=0, atol=tolerance * scale, equal_nan=True
         )
     return y
 

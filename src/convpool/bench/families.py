@@ -33,6 +33,11 @@ class Precision(StrEnum):
     FLOAT64 = "float64"
 
 
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
 # Geometric means over PyTorch: (forward, forward and backward).
 FLOAT32_TARGETS: dict[str, tuple[float, float]] = {
     Family.FILTER: (15, 15),
@@ -43,14 +48,17 @@ FLOAT32_TARGETS: dict[str, tuple[float, float]] = {
     Family.POOL: (4, 3),
 }
 FLOAT64_TARGET = 3.0
+CUDA_FAMILIES, CUDA_TARGET = [Family.FILTER, Family.THIN, Family.DEPTHWISE, Family.POOL], 2.0
 
 # No case may fall below this ratio, unless it is so short that it only times Python.
 LOWEST_RATIO = 0.9
 SHORTEST_SECONDS = 50e-6
 
 
-def target(family: str, timed: Pass, precision: Precision) -> float | None:
+def target(family: str, timed: Pass, precision: Precision, device: Device) -> float | None:
     """The geometric mean that a family aims for, if it has one."""
+    if device is Device.CUDA:
+        return CUDA_TARGET if family in CUDA_FAMILIES else None
     if family not in FLOAT32_TARGETS:
         return None
     if precision is Precision.FLOAT64:

@@ -8,16 +8,17 @@ import torch
 from convpool import cpu
 from convpool.bench.families import Pass
 from convpool.bench.results import Trial
-from convpool.bench.timing import interleave
+from convpool.bench.timing import timer_for
 
 COPY_SECONDS = 0.02
+GPU_MATRIX_SIDE = 4096  # a product this large runs near a GPU's peak
 
 
 def floor_seconds(trial: Trial) -> float:
     dtype, threads = getattr(torch, trial.precision), torch.get_num_threads()
     flops, moved, held = work(trial)
-    arithmetic = flops / peak_flops(dtype, threads)
-    memory = moved * dtype.itemsize / bandwidth(held * dtype.itemsize, threads)
+    arithmetic = flops / peak_flops(dtype, threads, trial.device)
+    memory = moved * dtype.itemsize / bandwidth(held * dtype.itemsize, threads, trial.device)
     return max(arithmetic, memory)
 
 
@@ -32,15 +33,19 @@ def work(trial: Trial) -> tuple[int, int, int]:
 
 
 @cache
-def peak_flops(dtype: torch.dtype, threads: int) -> float:
+def peak_flops(dtype: torch.dtype, threads: int, device: str) -> float:
     """Measured once for each thread count, which is here only as part of the cache's key."""
-    return cpu.peak_flops(dtype)
+    if device == "cpu":
+        return cpu.peak_flops(dtype)
+    square = torch.rand(GPU_MATRIX_SIDE, GPU_MATRIX_SIDE, dtype=dtype, device=device)
+    [times] = timer_for(device)([lambda: square @ square], 0)
+    return 2 * GPU_MATRIX_SIDE**3 / min(times)
 
 
 @cache
-def bandwidth(working_set: int, threads: int) -> float:
+def bandwidth(working_set: int, threads: int, device: str) -> float:
     """Bytes read and written a second by a copy that touches `working_set` bytes in all."""
-    source = torch.ones(max(working_set // 8, 1), dtype=torch.float32)
+    source = torch.ones(max(working_set // 8, 1), dtype=torch.float32, device=device)
     copy = torch.zeros_like(source)
-    [times] = interleave([lambda: copy.copy_(source)], COPY_SECONDS)
+    [times] = timer_for(device)([lambda: copy.copy_(source)], COPY_SECONDS)
     return 2 * source.nbytes / min(times)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +13,10 @@ from torch.nn import functional
 
 import convpool
 from convpool.bench.cases import Shape
-from convpool.bench.families import Layout, Pass, Precision
+from convpool.bench.families import Device, Layout, Pass, Precision
 from convpool.bench.floor import floor_seconds
 from convpool.bench.results import Failure, Result, Timing, Trial
-from convpool.bench.timing import interleave
+from convpool.bench.timing import interleave, timer_for
 
 # Relative to a result's largest value. Rounding stays well below; a misplaced tap is far above.
 TOLERANCE = {Precision.FLOAT32: 5e-5, Precision.FLOAT64: 1e-11}
@@ -37,7 +38,7 @@ class Data:
         """The same numbers in contiguous float64, where PyTorch is at its most dependable."""
 
         def widen(tensor: Tensor) -> Tensor:
-            copy = torch.empty(tensor.shape, dtype=torch.float64).copy_(tensor.detach())
+            copy = tensor.new_empty(tensor.shape, dtype=torch.float64).copy_(tensor.detach())
             return copy.requires_grad_(tensor.requires_grad)
 
         upstream = None if self.upstream is None else widen(self.upstream)
@@ -51,7 +52,7 @@ def random_data(trial: Trial) -> Data:
         tensor = torch.empty(shape, dtype=getattr(torch, trial.precision))
         if len(shape) == 4:
             tensor = tensor.to(memory_format=MEMORY_FORMATS[trial.layout])
-        return tensor.uniform_(-1, 1, generator=generator)
+        return tensor.uniform_(-1, 1, generator=generator).to(trial.device)
 
     case = trial.case
     shapes = [case.input_shape]
@@ -62,9 +63,16 @@ def random_data(trial: Trial) -> Data:
     return Data(operands, draw(case.output_shape) if backward else None)
 
 
+def _options(library: ModuleType, trial: Trial) -> dict[str, Any]:
+    on_triton = library is convpool and trial.device is Device.CUDA
+    return trial.case.options | ({"algorithm": "triton"} if on_triton else {})
+
+
 def contender(library: ModuleType, trial: Trial, data: Data) -> Callable[[], Outputs]:
     """The work to be timed: a call of the public function, then any gradients."""
-    forward = partial(getattr(library, trial.case.operator), *data.operands, **trial.case.options)
+    forward = partial(
+        getattr(library, trial.case.operator), *data.operands, **_options(library, trial)
+    )
 
     def run() -> Outputs:
         output = forward()
@@ -94,6 +102,12 @@ def relative_error(actual: Outputs, expected: Outputs) -> float:
 def measure(trial: Trial, seconds: float, library: ModuleType = convpool) -> Result:
     """Check `library` against PyTorch, and time both for about `seconds` if it is right."""
     data, tolerance = random_data(trial), TOLERANCE[trial.precision]
+    if trial.device is Device.CUDA:
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+        function = getattr(convpool, trial.case.operator)
+        plan = convpool.plan(function, *data.operands, **_options(convpool, trial))
+        if plan.backend != "convpool":
+            return Failure(trial, plan.summary, is_ours=False)
     ours, peer = contender(library, trial, data), contender(functional, trial, data)
     error = relative_error(ours(), peer())  # these first calls also compile and warm up
     if error > tolerance:
@@ -101,7 +115,7 @@ def measure(trial: Trial, seconds: float, library: ModuleType = convpool) -> Res
         error = relative_error(ours(), contender(functional, trial, data.exact())())
     if error > tolerance:
         return Failure(trial, f"wrong values: relative error {error:.1e}")
-    our_times, peer_times = interleave([ours, peer], seconds)
+    our_times, peer_times = timer_for(trial.device)([ours, peer], seconds)
     floor = floor_seconds(trial)
     return Timing(trial, median(our_times), median(peer_times), floor, error, len(our_times))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -125,16 +126,20 @@ def _race(
 def _measure_command(workload: Workload) -> Outcome:
     """The times are those of one batch, averaged over the run, compiling included."""
     batch = workload.input_shape[0]
-    ours, peer = _train("convpool", batch), _train("torch", batch)
+    ours = _train(workload, "triton" if workload.device == "cuda" else "convpool")
+    peer = _train(workload, "torch", *workload.peer_options)
     error = abs(ours["train_loss"] / peer["train_loss"] - 1)
     error = _checked("training loss", error, GRADIENT_TOLERANCE)
     peers = {"torch": batch / peer["examples_per_s"]}
     return Outcome(workload, batch / ours["examples_per_s"], peers, error=error)
 
 
-def _train(backend: str, batch: int) -> dict[str, float]:
-    options = f"--backend {backend} --batch-size {batch} --epochs {COMMAND_EPOCHS} --device cpu"
-    command = [sys.executable, "-m", "convpool", "train", *options.split(), "--json"]
+def _train(workload: Workload, backend: str, *others: str) -> dict[str, float]:
+    options = (
+        f"--backend {backend} --batch-size {workload.input_shape[0]} --epochs {COMMAND_EPOCHS}"
+    )
+    command = [sys.executable, "-m", "convpool", "train", *options.split(), *others, "--json"]
+    command += ["--device", workload.device]
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     with TemporaryDirectory() as folder:
         command += ["--out", os.path.join(folder, "run")]
@@ -142,4 +147,8 @@ def _train(backend: str, batch: int) -> dict[str, float]:
     if run.returncode:
         last_words = run.stderr.strip().rpartition("\n")[2]
         raise ValueError(f"`convpool train --backend {backend}` failed: {last_words}")
-    return json.loads(run.stdout.splitlines()[-1])
+    results = json.loads(run.stdout.splitlines()[-1])
+    if workload.device == "cuda":  # a whole run is shorter than its start, so take the last epoch
+        last_rate = re.findall(r"(?m)^Epoch .* ([\d,]+) examples/s$", run.stdout)[-1]
+        results["examples_per_s"] = int(last_rate.replace(",", ""))
+    return results

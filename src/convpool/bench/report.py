@@ -29,13 +29,14 @@ NETWORK_HEADING = NETWORK_ROW.format(
 )
 
 
-def conditions(precision: Precision, threads: int) -> dict[str, Any]:
+def conditions(precision: Precision, threads: int, device: str = "cpu") -> dict[str, Any]:
     """What a reader must know to repeat the run."""
     settings = (*MALLOC_SETTINGS, *ISA_SETTINGS)
+    machine = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
         "convpool": version("convpool"),
         "torch": torch.__version__,
-        "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "machine": torch.cuda.get_device_name() if device == "cuda" else machine,
         "threads": threads,
         "dtype": precision,
         "malloc_settings": all(name in os.environ for name in MALLOC_SETTINGS),

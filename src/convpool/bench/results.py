@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from convpool.bench.cases import Case
-from convpool.bench.families import LOWEST_RATIO, SHORTEST_SECONDS, Layout, Pass, Precision, target
+from convpool.bench.families import (
+    LOWEST_RATIO,
+    SHORTEST_SECONDS,
+    Device,
+    Layout,
+    Pass,
+    Precision,
+    target,
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,7 @@ class Trial:
     layout: Layout = Layout.CONTIGUOUS
     timed: Pass = Pass.FORWARD
     precision: Precision = Precision.FLOAT32
+    device: Device = Device.CPU
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,8 @@ class Summary:
 
     @property
     def target(self) -> float | None:
-        return target(self.family, self.timed, self.worst.trial.precision)
+        trial = self.worst.trial
+        return target(self.family, self.timed, trial.precision, trial.device)
 
     @property
     def worst(self) -> Timing:

@@ -7,6 +7,7 @@ from time import perf_counter, process_time, sleep
 import torch
 
 FEWEST_ROUNDS = 3
+CALLS_BETWEEN_EVENTS = 10
 PATIENCE_SECONDS = 3.0
 
 
@@ -24,6 +25,29 @@ def interleave(rivals: Sequence[Callable[[], object]], seconds: float) -> list[l
     finally:
         gc.enable()
     return times
+
+
+def interleave_on_gpu(rivals: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """Like `interleave`, by CUDA events around a few calls.
+
+    A call's time is its kernels' or, if Python cannot keep the GPU busy, that of starting them.
+    """
+    times: list[list[float]] = [[] for _ in rivals]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    deadline = perf_counter() + seconds
+    while len(times[0]) < FEWEST_ROUNDS or perf_counter() < deadline:
+        for rival, own_times in zip(rivals, times, strict=True):
+            start.record()
+            for _ in range(CALLS_BETWEEN_EVENTS):
+                rival()
+            end.record()
+            end.synchronize()
+            own_times.append(start.elapsed_time(end) / 1e3 / CALLS_BETWEEN_EVENTS)
+    return times
+
+
+def timer_for(device: str) -> Callable[..., list[list[float]]]:
+    return interleave_on_gpu if device == "cuda" else interleave
 
 
 def in_bursts(rivals: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

@@ -23,6 +23,8 @@ class Workload:
     build: Callable[[], nn.Module]
     input_shape: Shape
     target: float  # the fastest peer's time over ours
+    device: str = "cpu"
+    peer_options: tuple[str, ...] = ()  # for `convpool train --backend torch`
 
 
 WORKLOADS = [
@@ -36,6 +38,12 @@ WORKLOADS = [
     Workload("mobilenet-step", Work.STEP, networks.mobilenet_v2, (16, 3, 128, 128), 2),
     Workload("resnet18-inference", Work.INFERENCE, networks.resnet18, (1, 3, 224, 224), 1.3),
     Workload("mobilenet-inference", Work.INFERENCE, networks.mobilenet_v2, (1, 3, 224, 224), 1),
+]
+CUDA_WORKLOADS = [
+    Workload("train-eager", Work.COMMAND, networks.lenet, (256, 1, 28, 28), 5, "cuda"),
+    Workload(
+        "train-graph", Work.COMMAND, networks.lenet, (256, 1, 28, 28), 1.5, "cuda", ("--graph",)
+    ),
 ]
 
 

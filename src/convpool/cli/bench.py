@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,10 +16,11 @@ from convpool.bench import filters as filter_bench
 from convpool.bench import report
 from convpool.bench.cases import Operator
 from convpool.bench.choose import custom_case, family_cases, named
-from convpool.bench.families import Family, Layout, Pass, Precision
+from convpool.bench.families import CUDA_FAMILIES, Device, Family, Layout, Pass, Precision
 from convpool.bench.results import Failure, Result, Trial, summarise
 from convpool.bench.runner import run_trials, run_workloads
-from convpool.bench.workloads import WORKLOADS
+from convpool.bench.workloads import CUDA_WORKLOADS, WORKLOADS
+from convpool.gpu.families import has_triton
 
 TRIAL_SECONDS, NETWORK_SECONDS = 0.15, 3.0
 
@@ -61,6 +63,9 @@ def bench(
         Pass | None, typer.Option("--pass", help="Only this pass; backward includes forward.")
     ] = None,
     dtype: Annotated[Precision, typer.Option(help="The tensors' type.")] = Precision.FLOAT32,
+    device: Annotated[
+        Device, typer.Option(help="cuda times the Triton kernels beside cuDNN.")
+    ] = Device.CPU,
     threads: Annotated[
         int | None, typer.Option(help="For both sides. PyTorch's default.", min=1, max=1024)
     ] = None,
@@ -79,6 +84,8 @@ def bench(
     layer = _given(operator=operator, out_channels=out_channels, groups=groups)
     layer |= _given(kernel=kernel, stride=stride, padding=padding, dilation=dilation)
     threads = threads or torch.get_num_threads()
+    if device is Device.CUDA:
+        _check_cuda(filters)
     if networks or filters:
         suite = "--networks" if networks else "--filters"
         others = layer | _given(family=family or None, generate=generate or None, shape=shape)
@@ -90,12 +97,13 @@ def bench(
             types = "float32" if networks else ", ".join(filter_bench.DTYPES)
             raise ValueError(f"{suite} times {types}, not {dtype}")
         usual = NETWORK_SECONDS if networks else TRIAL_SECONDS
-        run_suite = _bench_networks if networks else _bench_filters
+        run_suite = partial(_bench_networks, device) if networks else _bench_filters
         return run_suite(case or [], usual if seconds is None else seconds, threads, as_json)
     if shape is None and layer:
         raise ValueError(f"--{next(iter(layer)).replace('_', '-')} needs --shape")
     if shape is None:
-        cases = family_cases(family or [], case or [], generate, seed)
+        usual_families = CUDA_FAMILIES if device is Device.CUDA and not case else []
+        cases = family_cases(family or usual_families, case or [], generate, seed)
     elif family or case or generate:
         raise ValueError("--shape times one shape: leave out --family, --case and --generate")
     else:
@@ -107,8 +115,8 @@ def bench(
         check_figure_path(chart)
 
     choices = product(cases, [layout] if layout else Layout, [timed] if timed else Pass)
-    trials = [Trial(*choice, dtype) for choice in choices]
-    run = report.conditions(dtype, threads)
+    trials = [Trial(*choice, dtype, device) for choice in choices]
+    run = report.conditions(dtype, threads, device)
     pending = run_trials(trials, TRIAL_SECONDS if seconds is None else seconds, threads)
     results = _print_json(run, pending, len(trials)) if as_json else _print_table(run, pending)
     if chart and (summaries := summarise(results)):
@@ -116,9 +124,22 @@ def bench(
     _raise_failures(results)
 
 
-def _bench_networks(names: list[str], seconds: float, threads: int, as_json: bool) -> None:
-    workloads = named(WORKLOADS, names)
-    run = report.conditions(Precision.FLOAT32, threads)
+def _check_cuda(filters: bool) -> None:
+    if filters:
+        raise ValueError("--filters runs on the CPU: leave out --device")
+    if not torch.cuda.is_available():
+        raise ValueError(
+            f"--device cuda needs an NVIDIA GPU, and PyTorch {torch.__version__} finds none"
+        )
+    if not has_triton():
+        raise ValueError("--device cuda needs Triton, which is in convpool's gpu extra")
+
+
+def _bench_networks(
+    device: Device, names: list[str], seconds: float, threads: int, as_json: bool
+) -> None:
+    workloads = named(CUDA_WORKLOADS if device is Device.CUDA else WORKLOADS, names)
+    run = report.conditions(Precision.FLOAT32, threads, device)
     if not as_json:
         typer.echo(f"{report.title(run)}\n\n{report.NETWORK_HEADING}")
     outcomes = []

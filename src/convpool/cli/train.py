@@ -50,6 +50,9 @@ def train(
     validation: Annotated[float | None, _option("The share of images held out.", "0.2")] = None,
     device: Annotated[str | None, _option("cpu, cuda, cuda:1, mps...", "a GPU if any")] = None,
     backend: Annotated[Backend | None, _option("Whose layers to run.", "convpool")] = None,
+    graph: Annotated[
+        bool | None, _option("Replay each step as a CUDA graph.", "with --backend triton")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="End with the results as JSON.")] = False,
 ) -> None:
     """Train LeNet or a relative on Fashion-MNIST, or on your own images."""
@@ -60,7 +63,7 @@ def train(
     chosen_device = choose_device(device)
     with assemble(chosen_device) as team:
         screen = Screen(team)
-        workshop = Workshop(chosen_device, team, screen.say, screen.track)
+        workshop = Workshop(chosen_device, team, screen.say, screen.track, graph)
         try:
             with (workshop.resume if resume else workshop.start)(options, folder) as job:
                 _introduce(job, screen)
@@ -113,7 +116,8 @@ def _introduce(job: Job, screen: Screen) -> None:
     data, record, trainer = job.data, job.record, job.trainer
     channels, height, width = record.preprocessing.shape
     kind = "grey" if channels == 1 else "colour"
-    ours = record.platform.backend == "convpool" and trainer.device.type == "cpu"
+    backend = record.platform.backend
+    ours = backend == "triton" or (backend == "convpool" and trainer.device.type == "cpu")
     processes = f" in {trainer.team.size} processes" if trainer.team.size > 1 else ""
     screen.say(
         f"Data: {len(data.train):,} training and {len(data.test):,} test images "

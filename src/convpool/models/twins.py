@@ -7,13 +7,13 @@ import torch
 
 from convpool import nn
 
-Backend = Literal["convpool", "torch"]
+Backend = Literal["convpool", "triton", "torch"]
 ImageShape = tuple[int, int, int]  # channels, height, width
 
 MNIST_SHAPE = (1, 28, 28)
 SMALLEST_SIDE = 12  # LeNet's last map is then a single pixel
 
-_LAYERS: dict[Backend, ModuleType] = {"convpool": nn, "torch": torch.nn}
+_LAYERS: dict[Backend, ModuleType] = {"convpool": nn, "triton": nn, "torch": torch.nn}
 
 
 def layers_of(backend: Backend) -> ModuleType:

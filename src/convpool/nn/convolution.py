@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from convpool import cpu, ops
+from convpool import ops
 from convpool.geometry import PADDING_MODES, GeometryError, Padding
 from convpool.geometry.arguments import is_uneven, one_of, pair, sides
 from convpool.geometry.fitting import spread
+from convpool.ops.on_gpu import ALGORITHMS
 from convpool.ops.textbook import as_bias, as_tensors, as_weight
 
 
@@ -47,7 +48,7 @@ class Conv2d(nn.Conv2d):
         sizes = in_channels, out_channels, kernel_size, stride, stock, dilation, groups
         super().__init__(*sizes, bias, device=device, dtype=dtype)
         self.padding_mode = padding_mode
-        self.algorithm = one_of("algorithm", algorithm, cpu.ALGORITHMS)
+        self.algorithm = one_of("algorithm", algorithm, ALGORITHMS)
         if extra:
             self.padding = _stored(padding)
 
@@ -130,7 +131,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         stock: Any = 0 if extra else padding
         sizes = in_channels, out_channels, kernel_size, stride, stock, output_padding, groups
         super().__init__(*sizes, bias, dilation, padding_mode, device, dtype)
-        self.algorithm = one_of("algorithm", algorithm, cpu.ALGORITHMS)
+        self.algorithm = one_of("algorithm", algorithm, ALGORITHMS)
         if extra:
             self.padding = _stored(padding)
 

@@ -4,6 +4,8 @@ No one of PyTorch's routes serves them all at a low cost, so there are three: a 
 ordinary training, a full one for the transforms, and the registered operator for the rest.
 """
 
+from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from convpool.ops.launch import Launcher, Layouts, launcher, layouts_of
+from convpool.ops.on_gpu import TRITON
 from convpool.ops.passes import Pass, Tensors
 from convpool.ops.registry import call_registered
 
@@ -26,7 +29,7 @@ def apply(step: Pass, *tensors: Any) -> Tensors:
         return Transformed.apply(step.recording(compact=False), *tensors)
     if not needs_grad(tensors):
         return _compute(step, tensors)
-    layouts = ordinary_layouts(tensors)
+    layouts = ordinary_layouts(tensors, step.algorithm == TRITON and tensors[0].is_cuda)
     if layouts is None:
         return call_registered(step.recording(compact=False), tensors)
     step = step.recording(compact=True)
@@ -46,16 +49,33 @@ def is_transforming() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def ordinary_layouts(tensors: Tensors) -> Layouts | None:
+def ordinary_layouts(tensors: Tensors, cuda: bool = False) -> Layouts | None:
     """The tensors' layouts, if a kernel may be launched on them behind the dispatcher's back."""
-    return None if _len_torch_dispatch_stack() else layouts_of(tensors)
+    return None if _len_torch_dispatch_stack() else layouts_of(tensors, cuda)
 
 
 def _compute(step: Pass, tensors: Tensors) -> Tensors:
-    layouts = ordinary_layouts(tensors)
+    layouts = ordinary_layouts(tensors, step.algorithm == TRITON and tensors[0].is_cuda)
     if layouts is None:
         return call_registered(step, tensors)
     return launcher(step, layouts, torch.get_num_threads())(tensors)
+
+
+def differentiate(
+    function: Callable[..., Tensors], tensors: Tensors, gradients: Tensors
+) -> Tensors:
+    """A backward pass in differentiable operators, by running `function` once more."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the inputs apart, even if one is passed twice or made from another.
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
+        outputs = function(*inputs)
+    pairs = zip(outputs, gradients, strict=True)
+    used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+    learning = [t is not None and t.requires_grad for t in inputs]
+    ys, dys, wanted = [y for y, _ in used], [dy for _, dy in used], list(compress(inputs, learning))
+    found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=create_graph, allow_unused=True))
+    return [next(found) if learns else None for learns in learning]
 
 
 class Convpool(Function):

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from convpool import cpu
 from convpool.geometry import (
     Convolution,
     GeometryError,
@@ -20,6 +19,7 @@ from convpool.geometry import (
 )
 from convpool.geometry.arguments import one_of
 from convpool.ops.convolution import ConvPass, Forward, InputGrad, check_dtypes
+from convpool.ops.on_gpu import ALGORITHMS, POOL_ALGORITHMS
 from convpool.ops.passes import Pass, is_channels_last
 from convpool.ops.pooling import Pool
 
@@ -37,29 +37,31 @@ def conv_transpose2d(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any)
 
 
 def max_pool2d(x: Tensor, *arguments: Any) -> Pass:
-    *options, return_indices = arguments
-    return _pool(fit_pooling(x.shape, "max", *options), x, return_indices)
+    *options, return_indices, algorithm = arguments
+    return _pool(fit_pooling(x.shape, "max", *options), x, algorithm, return_indices)
 
 
-def min_pool2d(x: Tensor, *options: Any) -> Pass:
-    return _pool(fit_pooling(x.shape, "min", *options), x)
+def min_pool2d(x: Tensor, *arguments: Any) -> Pass:
+    *options, algorithm = arguments
+    return _pool(fit_pooling(x.shape, "min", *options), x, algorithm)
 
 
 def avg_pool2d(x: Tensor, kernel_size: Any, stride: Any, padding: Any, *arguments: Any) -> Pass:
-    *options, dilation = arguments
-    return _pool(fit_pooling(x.shape, "avg", kernel_size, stride, padding, dilation, *options), x)
+    *options, dilation, algorithm = arguments
+    pool = fit_pooling(x.shape, "avg", kernel_size, stride, padding, dilation, *options)
+    return _pool(pool, x, algorithm)
 
 
-def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Pass | str:
+def adaptive_avg_pool2d(x: Tensor, output_size: Any, algorithm: str) -> Pass | str:
     if x.dim() not in (3, 4) and output_size in (1, (1, 1), [1, 1]):
         return f"this is a plain mean of a tensor of {x.dim()} dimensions"
     if 0 in x.shape[-3:]:
         return "the input's planes are empty"
-    return _pool(fit_adaptive(x.shape, "avg", output_size), x)
+    return _pool(fit_adaptive(x.shape, "avg", output_size), x, algorithm)
 
 
-def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: bool) -> Pass:
-    return _pool(fit_adaptive(x.shape, "max", output_size), x, return_indices)
+def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: bool, algorithm: str) -> Pass:
+    return _pool(fit_adaptive(x.shape, "max", output_size), x, algorithm, return_indices)
 
 
 def _convolve(
@@ -71,7 +73,7 @@ def _convolve(
     w: Tensor,
     bias: Tensor | None,
 ) -> Pass | str:
-    one_of("algorithm", algorithm, cpu.ALGORITHMS)
+    one_of("algorithm", algorithm, ALGORITHMS)
     check_dtypes((x, w, bias))
     if bias is not None and tuple(bias.shape) != (channels,):
         raise GeometryError(f"expected bias to be 1-dimensional with {channels} elements")
@@ -82,5 +84,6 @@ def _convolve(
     return kind(conv, algorithm, channels_last, weight_channels_last)
 
 
-def _pool(pool: Pooling, x: Tensor, return_indices: bool = False) -> Pass:
-    return Pool(pool, is_channels_last(x), "indices" if return_indices else None)
+def _pool(pool: Pooling, x: Tensor, algorithm: str, return_indices: bool = False) -> Pass:
+    one_of("algorithm", algorithm, POOL_ALGORITHMS)
+    return Pool(pool, is_channels_last(x), "indices" if return_indices else None, algorithm)

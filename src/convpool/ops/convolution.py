@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from convpool import cpu
 from convpool.geometry import Axis, Convolution
 from convpool.ops.autograd import apply
+from convpool.ops.on_gpu import planners
 from convpool.ops.passes import Kernel, Pass, Tensors, empty, fold, unfold
 from convpool.ops.registry import registered
 
@@ -46,6 +46,10 @@ class ConvPass(Pass):
         (batch, inputs, outputs, groups), height, width, mode, *choices = settings
         conv = Convolution(batch, inputs, outputs, Axis(*height), Axis(*width), groups, mode)
         return cls(conv, *choices)
+
+    @property
+    def geometry(self) -> Convolution:
+        return self.conv
 
     @property
     def _choices(self) -> tuple[str, bool, bool]:
@@ -115,7 +119,7 @@ class Forward(_ImagePass):
         return (empty(like, self.conv.output_shape, self.channels_last),)
 
     def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
-        return _kernel(cpu.plan_conv, self, inputs, outputs)
+        return _kernel(planners(self.algorithm).plan_conv, self, inputs, outputs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
         (x, w), (dy,) = saved, grads
@@ -144,7 +148,7 @@ class InputGrad(_ImagePass):
         return (empty(like, self.conv.input_shape, self.channels_last),)
 
     def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
-        return _kernel(cpu.plan_conv_input_grad, self, inputs, outputs)
+        return _kernel(planners(self.algorithm).plan_conv_input_grad, self, inputs, outputs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
         (dy, w), (x,) = saved, grads
@@ -172,7 +176,7 @@ class WeightGrad(ConvPass):
         return empty(like, self.conv.weight_shape, self.weight_channels_last), db
 
     def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
-        return _kernel(cpu.plan_conv_weight_grad, self, inputs, outputs)
+        return _kernel(planners(self.algorithm).plan_conv_weight_grad, self, inputs, outputs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
         (x, dy), (w, bias) = saved, grads

@@ -23,6 +23,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from convpool.geometry import GeometryError
+from convpool.ops import on_gpu
 from convpool.ops.autograd import apply, is_transforming, record
 from convpool.ops.launch import (
     CACHE_SIZE,
@@ -40,7 +41,7 @@ F = TypeVar("F", bound=Function)
 
 
 class Operator(NamedTuple):
-    """The two ways to compute a public function. Both take its parameters in order."""
+    """The two ways to compute a public function. Both take its parameters, `algorithm` last."""
 
     choose: Callable[..., Pass | str]
     stock: Function
@@ -68,10 +69,12 @@ def call(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> An
         or _len_torch_dispatch_stack()
         or _is_tracing()
         or is_transforming()
-    ) and (layouts := layouts_of(tensors)):
+    ) and (layouts := layouts_of(tensors, cuda := getattr(tensors[0], "is_cuda", False))):
+        if cuda and torch.is_autocast_enabled("cuda"):
+            return _call_in_general(function, tensors, arguments)
         recording = is_grad_enabled() and _any_requires_grad(*tensors)
         try:
-            shortcut = _shortcut(function, layouts, recording, get_num_threads(), *arguments)
+            shortcut = _shortcut(function, layouts, cuda, recording, get_num_threads(), *arguments)
         except TypeError:  # a list cannot be a key; any other mistake is met again below
             shortcut = None
             if list in map(type, arguments):
@@ -84,16 +87,16 @@ def call(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> An
 
 @lru_cache(CACHE_SIZE, typed=True)
 def _shortcut(
-    function: Function, layouts: Layouts, recording: bool, threads: int, *arguments: Any
+    function: Function, layouts: Layouts, cuda: bool, recording: bool, threads: int, *arguments: Any
 ) -> Callable[[Tensors], Any] | None:
     """All the work of an ordinary call that can be done once, or None if it is not ordinary."""
     inputs = examples(layouts)
     if _holds_tensor(arguments) or any(t is not None and t.dtype not in DTYPES for t in inputs):
         return None
     _check_types(function, inputs)
-    chosen = _choose(function, inputs, arguments)
+    chosen = _choose(function, inputs, arguments, cuda)
     if isinstance(chosen, str):
-        return None
+        return lambda tensors: OPERATORS[function].stock(*tensors, *arguments)
     if inputs[0].dim() == 3:
         return lambda tensors: _unbatched(function, tensors, arguments)
     step = chosen.recording(compact=True) if recording else chosen
@@ -130,7 +133,7 @@ def _is_overridden(tensors: Tensors) -> bool:
 def route(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Pass | str:
     """A call's first pass, or the reason to leave it to PyTorch."""
     _check_types(function, tensors)
-    return _reason_for_pytorch(tensors) or _choose(function, tensors, arguments)
+    return _reason_for_pytorch(tensors) or _choose(function, tensors, arguments, tensors[0].is_cuda)
 
 
 def autocast(*tensors: Any) -> Tensors:
@@ -153,8 +156,12 @@ def _reason_for_pytorch(tensors: Tensors) -> str | None:
     for tensor in tensors:
         if tensor is None:
             continue
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or tensor.is_cuda):
             return f"convpool has no kernels for the {tensor.device.type} device"
+        if tensor.is_cuda != tensors[0].is_cuda:
+            return "the tensors are on different devices"
+        if tensor.is_cuda and torch.is_autocast_enabled("cuda"):
+            return "CUDA autocast is on"
         if tensor.dtype not in DTYPES:
             return f"convpool has no kernels for {tensor.dtype}"
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -188,11 +195,19 @@ def _redefines_operators(subclass: type) -> bool:
     )
 
 
-def _choose(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Pass | str:
+def _choose(
+    function: Function, tensors: Tensors, arguments: tuple[Any, ...], cuda: bool
+) -> Pass | str:
+    algorithm = arguments[-1]
+    if cuda and not on_gpu.may_take(algorithm):
+        return on_gpu.UNPROVEN
     try:
-        return OPERATORS[function].choose(*tensors, *arguments)
+        step = OPERATORS[function].choose(*tensors, *arguments)
     except GeometryError as error:
         raise error.during(show_call(function, tensors)) from None
+    if isinstance(step, str) or not (cuda or algorithm == on_gpu.TRITON):
+        return step
+    return on_gpu.for_triton(step)
 
 
 def show_call(function: Function, tensors: Tensors) -> str:

@@ -1,7 +1,7 @@
 """torch.nn.functional's 2-D convolution and pooling: the same signatures, and some extras.
 
 Wherever there is a `padding`, it may also be "same" at any stride, "valid", or
-((top, bottom), (left, right)).
+((top, bottom), (left, right)). On CUDA tensors, `algorithm="triton"` selects our GPU kernels.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def conv2d(
     """Cross-correlate an (N, C, H, W) input with a (K, C / groups, kh, kw) weight.
 
     `padding_mode` is "zeros", "reflect", "replicate", "circular" or "symmetric", and the padding
-    may be wider than the input. `algorithm` is "auto", "direct" or "winograd".
+    may be wider than the input. `algorithm` is "auto", "direct", "winograd" or "triton".
     """
     options = stride, padding, dilation, groups, padding_mode, algorithm
     return call(conv2d, autocast(input, weight, bias), options)
@@ -69,18 +69,25 @@ def max_pool2d(
     dilation: Size = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
+    *,
+    algorithm: str = "auto",
 ) -> Any:
     """The largest value in each window, and with `return_indices` its place in its plane."""
-    options = kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    options = kernel_size, stride, padding, dilation, ceil_mode, return_indices, algorithm
     return call(max_pool2d, (input,), options)
 
 
 @operator(choose.min_pool2d, stock.min_pool2d)
 def min_pool2d(
-    input: Tensor, kernel_size: Size, stride: Size | None = None, padding: Padding = 0
+    input: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Padding = 0,
+    *,
+    algorithm: str = "auto",
 ) -> Tensor:
     """The smallest value in each window."""
-    return call(min_pool2d, (input,), (kernel_size, stride, padding))
+    return call(min_pool2d, (input,), (kernel_size, stride, padding, algorithm))
 
 
 @operator(choose.avg_pool2d, stock.avg_pool2d)
@@ -94,21 +101,24 @@ def avg_pool2d(
     divisor_override: int | None = None,
     *,
     dilation: Size = 1,
+    algorithm: str = "auto",
 ) -> Tensor:
     """The mean of each window."""
     options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation
-    return call(avg_pool2d, (input,), options)
+    return call(avg_pool2d, (input,), (*options, algorithm))
 
 
 @operator(choose.adaptive_avg_pool2d, stock.adaptive_avg_pool2d)
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+def adaptive_avg_pool2d(
+    input: Tensor, output_size: OutputSize, *, algorithm: str = "auto"
+) -> Tensor:
     """The means of a grid of `output_size` windows that together cover each plane."""
-    return call(adaptive_avg_pool2d, (input,), (output_size,))
+    return call(adaptive_avg_pool2d, (input,), (output_size, algorithm))
 
 
 @operator(choose.adaptive_max_pool2d, stock.adaptive_max_pool2d)
 def adaptive_max_pool2d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, algorithm: str = "auto"
 ) -> Any:
     """The largest values in a grid of `output_size` windows that together cover each plane."""
-    return call(adaptive_max_pool2d, (input,), (output_size, return_indices))
+    return call(adaptive_max_pool2d, (input,), (output_size, return_indices, algorithm))

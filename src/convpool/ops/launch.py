@@ -10,6 +10,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 from torch.nn import Parameter
 
 from convpool import cpu
+from convpool.ops.on_gpu import TRITON
 from convpool.ops.passes import Pass, Tensors
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -24,8 +25,11 @@ Layouts = tuple[tuple[torch.Size, tuple[int, ...], torch.dtype] | None, ...]
 Launcher = Callable[[Tensors], Tensors]
 
 
-def layouts_of(tensors: Tensors) -> Layouts | None:
-    """All that a plan depends on, or None unless every tensor is just numbers in CPU memory."""
+def layouts_of(tensors: Tensors, cuda: bool = False) -> Layouts | None:
+    """All that a plan depends on, or None unless every tensor is just numbers in CPU memory.
+
+    With `cuda`, they must all be in a GPU's instead.
+    """
     layouts: Any = ()
     try:
         for tensor in tensors:
@@ -34,7 +38,7 @@ def layouts_of(tensors: Tensors) -> Layouts | None:
                 layouts += (None,)
             elif (
                 (kind is Tensor or kind is Parameter)
-                and tensor.is_cpu
+                and (tensor.is_cuda if cuda else tensor.is_cpu)
                 and tensor.data_ptr()
                 and not tensor.is_neg()
             ):
@@ -60,7 +64,9 @@ def examples(layouts: Layouts) -> Tensors:
 
 
 def launch(step: Pass, tensors: Tensors) -> Tensors:
-    """Run a pass, unseen by autograd, on tensors whose numbers lie in CPU memory."""
+    """Run a pass, unseen by autograd, on tensors whose numbers lie in memory."""
+    if step.algorithm != TRITON and not all(t is None or t.is_cpu for t in tensors):
+        raise RuntimeError(f"convpool::{step.name} takes CUDA tensors only with algorithm='triton'")
     return launcher(step, describe(tensors), torch.get_num_threads())(tensors)
 
 
@@ -73,6 +79,9 @@ def launcher(step: Pass, layouts: Layouts, threads: int) -> Launcher:
         return partial(_zeros, step)
     if inputs[0].dtype in HALF_DTYPES:
         return partial(_in_float32, step)
+    if step.algorithm == TRITON:
+        run, _, outputs = step.kernel(inputs, outputs)
+        return bind_tensors(run, inputs, outputs)
     _allocator(outputs[0])()  # an output too large for memory fails here, before a long planning
     run, _, outputs = step.kernel(inputs, outputs)
     return bind(run, inputs, outputs)
@@ -88,12 +97,8 @@ def bind(run: Callable[..., None], inputs: Tensors, outputs: Tensors) -> Launche
         addresses = [0] * (first_output + output_count)
         for i, item_size, extent in needs:
             tensor = tensors[i]
-            # A storage can shrink under its tensor: sharded training frees weights that way.
             if tensor.untyped_storage().nbytes() < item_size * (tensor.storage_offset() + extent):
-                raise RuntimeError(
-                    f"a tensor of shape {tuple(tensor.shape)} does not fit in its storage, "
-                    f"which has been resized to {tensor.untyped_storage().nbytes()} bytes"
-                )
+                raise _shrunk(tensor)
             addresses[i] = tensor.data_ptr()
         results: list[Any] = [None] * output_count
         for i, allocate in allocators:
@@ -103,6 +108,32 @@ def bind(run: Callable[..., None], inputs: Tensors, outputs: Tensors) -> Launche
         return tuple(results)
 
     return launch_kernel
+
+
+def bind_tensors(run: Callable[..., None], inputs: Tensors, outputs: Tensors) -> Launcher:
+    """Like `bind`, for a Triton kernel. Outputs are allocated on the inputs' device."""
+    needs = [(i, t.element_size(), _extent(t)) for i, t in enumerate(inputs) if t is not None]
+    layouts = describe(outputs)
+
+    def launch_kernel(tensors: Tensors) -> Tensors:
+        for i, item_size, extent in needs:
+            tensor = tensors[i]
+            if tensor.untyped_storage().nbytes() < item_size * (tensor.storage_offset() + extent):
+                raise _shrunk(tensor)
+        allocate = tensors[0].new_empty_strided
+        results = tuple(each and allocate(*each[:2], dtype=each[2]) for each in layouts)
+        run(*tensors, *results)
+        return results
+
+    return launch_kernel
+
+
+def _shrunk(tensor: Tensor) -> RuntimeError:
+    """A storage can shrink under its tensor: sharded training frees weights that way."""
+    return RuntimeError(
+        f"a tensor of shape {tuple(tensor.shape)} does not fit in its storage, "
+        f"which has been resized to {tensor.untyped_storage().nbytes()} bytes"
+    )
 
 
 def _extent(tensor: Tensor) -> int:

@@ -12,7 +12,10 @@ Tensors = Sequence[Any]
 
 
 class Kernel(NamedTuple):
-    """Compiled code, to be called with the addresses of a pass's inputs and then its outputs."""
+    """Compiled code, to be called with the addresses of a pass's inputs and then its outputs.
+
+    A Triton kernel takes the tensors themselves.
+    """
 
     run: Callable[..., None]
     description: str
@@ -29,6 +32,7 @@ class Pass(ABC):
     inputs: ClassVar[str]  # that operator's tensors, as in a schema
     settings: ClassVar[str]  # and the rest of its arguments, which `flatten` gives
     output_count: ClassVar[int] = 1
+    algorithm: str
 
     @abstractmethod
     def flatten(self) -> tuple[Any, ...]:

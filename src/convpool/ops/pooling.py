@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from convpool import cpu
 from convpool.geometry import AdaptiveAxis, Axis, Pooling
 from convpool.ops.autograd import apply, is_transforming, ordinary_layouts
+from convpool.ops.on_gpu import planners
 from convpool.ops.passes import Kernel, Pass, Tensors, empty, fold, unfold
 from convpool.ops.registry import registered
 
@@ -22,11 +22,16 @@ class PoolPass(Pass):
     # How max and min pooling record the cell that won each window: not at all, as PyTorch's int64
     # "indices", or as "choices", which are small codes that only the gradient's kernel can read.
     keep: str | None = None
+    algorithm: str = "auto"
 
     settings = (
         "SymInt[] counts, SymInt[] height, SymInt[] width, str mode, bool count_include_pad, "
-        "int? divisor, bool channels_last, bool indices"
+        "int? divisor, bool channels_last, bool indices, str algorithm"
     )
+
+    @property
+    def geometry(self) -> Pooling:
+        return self.pool
 
     def flatten(self) -> tuple[Any, ...]:
         pool = self.pool
@@ -37,13 +42,14 @@ class PoolPass(Pass):
             for a in (pool.height, pool.width)
         ]
         options = pool.mode, pool.count_include_pad, pool.divisor
-        return [pool.batch, pool.channels], *axes, *options, self.channels_last, bool(self.keep)
+        choices = self.channels_last, bool(self.keep), self.algorithm
+        return [pool.batch, pool.channels], *axes, *options, *choices
 
     @classmethod
     def unflatten(cls, *settings: Any) -> Self:
-        (batch, channels), height, width, *options, channels_last, indices = settings
+        (batch, channels), height, width, *options, channels_last, indices, algorithm = settings
         pool = Pooling(batch, channels, _axis(height), _axis(width), *options)
-        return cls(pool, channels_last, "indices" if indices else None)
+        return cls(pool, channels_last, "indices" if indices else None, algorithm)
 
     def vmap(self, count: int, inputs: Tensors, dims: Sequence[int | None]) -> Tensors:
         step = replace(self, pool=replace(self.pool, batch=count * self.pool.batch))
@@ -63,7 +69,7 @@ class PoolPass(Pass):
     def _select(self, x: Tensor, indices: Tensor | None) -> Tensor:
         """The pooling as a linear map: averages, or the cells that `indices` name."""
         if indices is None:
-            return apply(Pool(self.pool, self.channels_last), x)[0]
+            return apply(Pool(self.pool, self.channels_last, None, self.algorithm), x)[0]
         batch, channels, height, width = self.pool.input_shape
         cells = indices.reshape(batch, channels, indices.shape[2] * indices.shape[3])
         real = cells.clamp(0, height * width - 1)  # a window that holds only padding names no cell
@@ -85,22 +91,23 @@ class Pool(PoolPass):
 
     @cached_property
     def grad(self) -> "PoolGrad":
-        return PoolGrad(self.pool, self.channels_last, self.keep)
+        return PoolGrad(self.pool, self.channels_last, self.keep, self.algorithm)
 
     def recording(self, compact: bool) -> Self:
         if self.pool.mode == "avg" or self.keep == "indices":
             return self
-        return type(self)(self.pool, self.channels_last, "choices" if compact else "indices")
+        keep = "choices" if compact else "indices"
+        return type(self)(self.pool, self.channels_last, keep, self.algorithm)
 
     def empty_outputs(self, like: Tensor) -> Tensors:
         y = empty(like, self.pool.output_shape, self.channels_last)
-        return y, y.new_empty_strided(
-            y.shape, y.stride(), dtype=torch.int64
-        ) if self.returns_indices else None
+        if not self.returns_indices:
+            return y, None
+        return y, empty(like, self.pool.output_shape, self.channels_last, torch.int64)
 
     def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
         (x,), (y, kept) = inputs, outputs
-        program = cpu.plan_pool(self.pool, x, y, self.channels_last, self.keep)
+        program = planners(self.algorithm).plan_pool(self.pool, x, y, self.channels_last, self.keep)
         if self.keep == "choices":
             kept = x.new_empty(program.kept_bytes, dtype=torch.uint8)
         return Kernel(program, program.description, (y, kept))
@@ -143,7 +150,9 @@ class PoolGrad(PoolPass):
 
     def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
         (dy, kept), (dx,) = inputs, outputs
-        program = cpu.plan_pool_grad(self.pool, dy, dx, self.channels_last, self.keep)
+        program = planners(self.algorithm).plan_pool_grad(
+            self.pool, dy, dx, self.channels_last, self.keep
+        )
         if self.keep and not self._is_record(kept, program.kept_bytes):
             raise RuntimeError(f"{kept} is not what the forward pass of {self.pool} kept")
         return Kernel(lambda dy, kept, dx: program(dy, dx, kept), program.description, outputs)
@@ -172,7 +181,7 @@ def _is_last_derivative(dy: Tensor, choices: Tensor | None) -> bool:
         torch.compiler.is_dynamo_compiling()
         or torch.is_grad_enabled()
         or is_transforming()
-        or ordinary_layouts((dy, choices)) is None
+        or ordinary_layouts((dy, choices), dy.is_cuda) is None
     )
 
 

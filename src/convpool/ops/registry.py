@@ -49,7 +49,8 @@ def registered(kind: P) -> P:
         f"{kind.name}({kind.inputs}, {kind.settings}) -> ({returns})",
         tags=(torch.Tag.pt2_compliant_tag,),
     )
-    _library.impl(kind.name, compute, "CPU")
+    for device in "CPU", "CUDA":
+        _library.impl(kind.name, compute, device)
     name = f"convpool::{kind.name}"
     torch.library.register_fake(name, describe, lib=_library)
     torch.library.register_autograd(name, backward, setup_context=save, lib=_library)

@@ -80,4 +80,7 @@ def _plan(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> P
         name: each.kernel(given, each.empty_outputs(given[0])).description
         for name, (each, given) in passes.items()
     }
-    return Plan(call, "convpool", f"{summary}, threads: {torch.get_num_threads()}", kernels)
+    where = (
+        f"on {tensors[0].device}" if tensors[0].is_cuda else f"threads: {torch.get_num_threads()}"
+    )
+    return Plan(call, "convpool", f"{summary}, {where}", kernels)

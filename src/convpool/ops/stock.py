@@ -64,6 +64,7 @@ def max_pool2d(
     dilation: Any,
     ceil_mode: bool,
     return_indices: Any,
+    algorithm: str,
 ) -> Any:
     if _is_stock(padding):
         return F.max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
@@ -78,8 +79,10 @@ def max_pool2d(
     return y, row * width.size + _real_cell(indices % padded.shape[-1], width)
 
 
-def min_pool2d(x: Tensor, kernel_size: Size, stride: Size | None, padding: Padding) -> Tensor:
-    return -max_pool2d(-x, kernel_size, stride, padding, 1, False, False)
+def min_pool2d(
+    x: Tensor, kernel_size: Size, stride: Size | None, padding: Padding, algorithm: str
+) -> Tensor:
+    return -max_pool2d(-x, kernel_size, stride, padding, 1, False, False, algorithm)
 
 
 def avg_pool2d(
@@ -91,6 +94,7 @@ def avg_pool2d(
     count_include_pad: bool,
     divisor: int | None,
     dilation: Size,
+    algorithm: str,
 ) -> Tensor:
     options = ceil_mode, count_include_pad, divisor
     if _is_stock(padding) and pair("dilation", dilation) == (1, 1):
@@ -106,11 +110,11 @@ def avg_pool2d(
     return (sums / _window_sums(counted, height, width).clamp(min=1)).to(x.dtype)
 
 
-def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
+def adaptive_avg_pool2d(x: Tensor, output_size: Any, algorithm: str) -> Tensor:
     return F.adaptive_avg_pool2d(x, output_size)
 
 
-def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: Any) -> Any:
+def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: Any, algorithm: str) -> Any:
     return F.adaptive_max_pool2d(x, output_size, return_indices)
 
 

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from convpool.gpu.families import PROVEN, can_run_on, has_triton
 from convpool.nn.acceleration import accelerate
 from convpool.training import checkpoints, runs
 from convpool.training.checkpoints import Checkpoint, Platform, Record, Source
@@ -57,6 +58,7 @@ class Workshop:
     team: Team
     say: Callable[[str], None]
     track: Tracker
+    graph: bool | None = None  # whether to replay steps as a CUDA graph; None leaves it open
 
     @contextmanager
     def start(self, options: Options, folder: Path | None) -> Iterator[Job]:
@@ -70,12 +72,12 @@ class Workshop:
                 model, recipe = options.model_and_recipe(data)
                 circumstances = self._circumstances(options, data)
                 record = Record(model, data.classes, data.preprocessing, recipe, *circumstances)
-                network = self._network(record)
+                network, graph = self._network(record), self._replays(record)
                 if self.team.leads:
                     folder = runs.create(folder)
                     stack.enter_context(runs.hold(folder))
                     runs.check_unused(folder)  # again, now that nobody else can write there
-            trainer = Trainer(network, data, recipe, self.device, self.team)
+            trainer = Trainer(network, data, recipe, self.device, self.team, graph)
             job = Job(folder or Path(), record, data, trainer)
             job.save()  # so that even a run killed in its first epoch resumes
             yield job
@@ -98,7 +100,8 @@ class Workshop:
             data = self._load(options)
             with self.team.together():
                 record = self._carry_on(checkpoint.record, options, data)
-            trainer = Trainer(self._network(record), data, record.recipe, self.device, self.team)
+                network, graph = self._network(record), self._replays(record)
+            trainer = Trainer(network, data, record.recipe, self.device, self.team, graph)
             checkpoints.restore(trainer.model.state_dict(), checkpoint.weights)
             checkpoints.restore(trainer.optimiser.state, checkpoint.optimiser)
             trainer.skip(record.history)
@@ -126,8 +129,23 @@ class Workshop:
     def _network(self, record: Record) -> torch.nn.Module:
         torch.manual_seed(record.recipe.seed)
         torch.backends.cudnn.deterministic = True  # or a GPU's runs would not repeat
-        model = record.new_model(record.platform.backend)
-        return accelerate(model) if record.platform.backend == "convpool" else model
+        torch.backends.cudnn.allow_tf32 = False  # float32 means float32
+        backend = record.platform.backend
+        if backend == "triton" and not can_run_on(self.device):
+            lacking = f"a CUDA device, not {self.device}" if has_triton() else "the gpu extra"
+            raise ValueError(f"--backend triton needs {lacking}: use --backend convpool")
+        model = record.new_model(backend)
+        if backend == "torch":
+            return model
+        return accelerate(model, algorithm="triton" if backend == "triton" else None)
+
+    def _replays(self, record: Record) -> bool:
+        possible = self.device.type == "cuda" and self.team.size == 1
+        if self.graph and not possible:
+            where = f"{self.team.size} on {self.device}"
+            raise ValueError(f"--graph needs one process on a CUDA device, not {where}")
+        usual = {"triton": True, "convpool": "graph" in PROVEN, "torch": False}
+        return possible and (usual[record.platform.backend] if self.graph is None else self.graph)
 
     def _carry_on(self, old: Record, options: Options, data: Dataset) -> Record:
         source, platform = self._circumstances(options, data)

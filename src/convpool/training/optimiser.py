@@ -48,13 +48,15 @@ class Optimiser:
             for name, tensor in zip(trained, tensors, strict=False)
         }
 
-    def step(self) -> None:
-        """Follow the parameters' gradients, and clear them."""
+    def step(self, gradients: list[Tensor] | None = None) -> None:
+        """Follow these gradients or else the parameters' own, and clear those."""
         rate, momentum = self.recipe.lr, 0.9
         if self.recipe.schedule == "one-cycle":
             rate, momentum = one_cycle(self.taken, self.steps, self.recipe.lr)
         self.taken += 1
-        gradients = [gradient for p in self.parameters if (gradient := p.grad) is not None]
+        gradients = gradients or [
+            gradient for p in self.parameters if (gradient := p.grad) is not None
+        ]
         with torch.no_grad():
             if self.recipe.optimiser == "adamw":
                 self._adamw(gradients, rate, momentum)

@@ -14,9 +14,10 @@ from torch.optim.swa_utils import update_bn
 from convpool.training.data import Dataset
 from convpool.training.optimiser import Optimiser
 from convpool.training.recipes import Recipe
+from convpool.training.replay import Replay
 from convpool.training.team import ALONE, Team
 
-# Figures are added up once in so many steps: a step stays short and never waits for a GPU.
+# Figures are added up once in so many steps, so that a step stays short.
 STRETCH = 64
 MOST_SCORES = 2**22  # that wait to be added up, which shortens a stretch of very many classes
 # Batch norm's running statistics keep 90% of their value at each step, so they need this many
@@ -56,6 +57,7 @@ class Trainer:
     """Trains `model` in place, an epoch a call, and keeps the figures in `history`.
 
     The members of a team split each batch between them, so a recipe means the same for any team.
+    With `graph`, a lone process on CUDA replays its full batches as a CUDA graph.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Trainer:
         recipe: Recipe,
         device: torch.device,
         team: Team = ALONE,
+        graph: bool = False,
     ) -> None:
         self.model = model.to(device)
         self.recipe, self.device, self.team = recipe, device, team
@@ -77,6 +80,7 @@ class Trainer:
         self.shuffler = torch.Generator().manual_seed(recipe.seed)
         self.history: list[Epoch] = []
         self._learner = self.model if team.size == 1 else self._replicate()
+        self._replay = Replay(self._passes, self.batch_size, device) if graph else None
 
     def skip(self, history: Sequence[Epoch]) -> None:
         """Move the shuffling and the schedule past epochs that an earlier process ran."""
@@ -93,7 +97,9 @@ class Trainer:
         steps = min(STRETCH, math.ceil(MOST_SCORES / (self.batch_size * self.classes)))
         stretches = order.split(steps * self.batch_size)
         totals = torch.stack([self._learn(stretch, on_batch) for stretch in stretches])
-        loss, accuracy = (totals.sum(dim=0) / len(order)).tolist()
+        # Only here does the host wait for a GPU.
+        loss, accuracy = (self.team.total(totals.cpu().double().sum(dim=0)) / len(order)).tolist()
+        self._check_loss(loss)
         self._settle_statistics(order)
         trained = perf_counter()
         guesses = self.guess(on_batch)
@@ -107,7 +113,7 @@ class Trainer:
     def step(self, images: Tensor, labels: Tensor, weight: float = 1) -> Tensor:
         """Move the weights down one batch's gradient; return the scores from before the move."""
         scores = self._learner(images)
-        loss = cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
+        loss = self._loss(scores, labels)
         (loss if weight == 1 else weight * loss).backward()
         self.optimiser.step()
         return scores.detach()
@@ -158,14 +164,29 @@ class Trainer:
         for batch, share, place in zip(batches, shares, places, strict=True):
             place.copy_(self._step_on_share(batch, share))
             on_batch(batch.numel())
-        loss = float(cross_entropy(scores, labels, reduction="sum"))
-        correct = int((scores.argmax(dim=1) == labels).sum())
-        totals = self.team.total(torch.tensor([loss, correct], dtype=torch.float64))
-        if not math.isfinite(totals[0]):
-            raise self._divergence(f"the loss became {totals[0]}")
-        return totals
+        loss = cross_entropy(scores, labels, reduction="sum")
+        if loss.is_cpu and self.team.size == 1:  # looking costs nothing, so stop early
+            self._check_loss(float(loss))
+        return torch.stack([loss, (scores.argmax(dim=1) == labels).sum().float()])
+
+    def _loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(scores, labels, label_smoothing=self.recipe.label_smoothing)
+
+    def _passes(self, batch: Tensor) -> tuple[Tensor, ...]:
+        images, labels = self.train.batch(batch)
+        scores = self.model(images)
+        parameters = self.optimiser.parameters
+        gradients = torch.autograd.grad(self._loss(scores, labels), parameters)
+        # The optimiser's kernel needs each gradient laid out as its parameter is.
+        pairs = zip(parameters, gradients, strict=True)
+        alike = [g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for p, g in pairs]
+        return scores.detach(), *alike
 
     def _step_on_share(self, batch: Tensor, share: Tensor) -> Tensor:
+        if self._replay and batch.numel() == self.batch_size:
+            scores, *gradients = self._replay(batch)
+            self.optimiser.step(gradients)  # outside the graph, since its rates change
+            return scores
         count = share.numel()
         # Gradients are averaged over members, whose shares of a batch may differ in size. One
         # with no share must still take part, so it borrows an example and gives it no weight.
@@ -191,6 +212,10 @@ class Trainer:
         replica(images).sum().backward()
         self.optimiser.clear_gradients()
         return replica.train()
+
+    def _check_loss(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise self._divergence(f"the loss became {loss}")
 
     def _check_finite(self, name: str, tensors: Iterable[Tensor]) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):

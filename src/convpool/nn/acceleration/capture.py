@@ -1,5 +1,6 @@
 """From a module and the arguments of a call to a function that does the same, fused."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.nn import Module
+from torch.nn import Conv2d, Module
 
 from convpool.geometry.network import AdaptivePool, Add, BatchNorm, Conv, Linear, Network, Pool
+from convpool.gpu.families import is_default
 from convpool.nn.acceleration import idioms
 from convpool.nn.acceleration.layers import read_layer
 from convpool.nn.acceleration.sandbox import Sandbox, is_constant
@@ -19,6 +21,7 @@ from convpool.nn.segments import Match, find_segments, replace
 from convpool.ops.dispatch import OPERATORS
 from convpool.ops.fused import Fused
 from convpool.ops.fused.interpreter import interpret
+from convpool.ops.on_gpu import TRITON
 
 
 class Step(NamedTuple):
@@ -50,12 +53,16 @@ def capture(
     recording = _Recording(module, twin)
     tracer, sandbox = recording.tracer, recording.sandbox
     try:
+        triton = recording.asks_for_triton(module)
+        on_cuda = any(getattr(value, "is_cuda", False) for value in (*args, *kwargs.values()))
+        if on_cuda and not (triton or is_default("block")):
+            refuse("on CUDA, fusing needs algorithm='triton'")
         given = [recording.argument(value) for value in args]
         named = {name: recording.argument(value) for name, value in kwargs.items()}
         # The class's forward: one that is set on the object may be what is calling us.
         result = recording.inline(module, type(module), [sandbox.disguise(module), *given], named)
         tracer.graph.output(tracer.create_arg(result))
-        found: dict[str, Any] = _compile(tracer.graph)
+        found: dict[str, Any] = _compile(tracer.graph, triton)
     except Exception as error:  # a mistake of the user's is raised again by the real forward
         found = {"reason": _reason(error)}
     guards = tracer.guards.values()
@@ -67,6 +74,13 @@ class _Recording:
         self.tracer, self.twin = Tracer(module), twin
         self.sandbox = Sandbox(self.tracer, self.call)
         self.unseen = 0  # how many calls so far run Python that we know nothing of
+
+    def asks_for_triton(self, module: Module) -> bool:
+        """If one convolution does, every layer that is captured with it follows."""
+        layers = [vars(layer) for layer in module.modules() if isinstance(layer, Conv2d)]
+        for state in layers:
+            self.tracer.guard(("algorithm", id(state)), partial(state.get, "algorithm"))
+        return any(state.get("algorithm") == TRITON for state in layers)
 
     def argument(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -155,13 +169,14 @@ def _reason(error: Exception) -> str:
     return f"recording it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-def _compile(graph: Graph) -> dict[str, Any]:
+def _compile(graph: Graph, triton: bool) -> dict[str, Any]:
     idioms.rewrite(graph)
     segments = find_segments(graph, _recognise, is_pure=_is_state, single_output=True)
     for segment in segments:
         kind = "fused" if _gains(segment.network) else _kind(segment.nodes[0])
         calls = list(map(_label, segment.nodes))
-        replace(segment, _runner(segment.network)).meta["step"] = Step(calls, kind)
+        network = _on_triton(segment.network) if triton else segment.network
+        replace(segment, _runner(network)).meta["step"] = Step(calls, kind)
     steps = [step for node in graph.nodes if (step := _step(node))]
     for node in graph.nodes:  # a tensor that was fetched only to look at its shape
         if _is_state(node) and not node.users and node.meta["example"] is not None:
@@ -169,6 +184,16 @@ def _compile(graph: Graph) -> dict[str, Any]:
     code = graph.python_code("self")
     exec(code.src, code.globals)
     return {"run": partial(code.globals["forward"], None), "steps": steps}
+
+
+def _on_triton(network: Network) -> Network:
+    nodes = tuple(
+        node._replace(layer=dataclasses.replace(node.layer, algorithm=TRITON))
+        if isinstance(node.layer, Conv)
+        else node
+        for node in network.nodes
+    )
+    return dataclasses.replace(network, nodes=nodes)
 
 
 def _recognise(node: Node) -> Match | None:

@@ -38,7 +38,7 @@ class Captures:
         if reason := _reason_for_python(tensors, constants):
             found = Capture((), (), reason=reason)
         else:
-            shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+            shapes = tuple((tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors)
             # repr tells 1 from 1.0 and from True.
             options = tuple(map(type, values)), tuple(kwargs), repr(constants)
             found = self._find(self._variants(shapes), options, args, kwargs)
@@ -64,10 +64,11 @@ def _reason_for_python(tensors: list[Tensor], constants: list[Any]) -> str:
         return "a global hook is registered"
     if _is_torch_function_mode_enabled() or _len_torch_dispatch_stack() or _is_tracing():
         return "a tracer or a mode is watching"
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "autocast is on"
-    if not all(t.is_cpu and t.layout is torch.strided and not t.is_nested for t in tensors):
-        return "an input is not a dense tensor on the CPU"
+    for t in tensors:
+        if not (t.is_cpu or t.is_cuda) or t.layout is not torch.strided or t.is_nested:
+            return "an input is not a dense tensor on the CPU or on CUDA"
     if not all(map(is_constant, constants)):
         return "an argument is neither a plain tensor nor a constant"
     if len(set(map(id, tensors))) < len(tensors):

@@ -24,6 +24,7 @@ from convpool.geometry.network import (
 from convpool.nn.segments import Match
 
 # Each reader has the signature of the functions that it reads, so Python binds the arguments.
+# A pool's `algorithm` is dropped: in a network it follows the convolutions'.
 # mypy: disable-error-code="no-untyped-def"
 
 
@@ -55,7 +56,14 @@ def _gelu(input, approximate="none"):
 
 
 def _max_pool(
-    input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False
+    input,
+    kernel_size,
+    stride=None,
+    padding=0,
+    dilation=1,
+    ceil_mode=False,
+    return_indices=False,
+    algorithm="auto",
 ):
     layer = Pool("max", kernel_size, stride, padding, dilation, ceil_mode)
     return None if return_indices else Match(layer, (input,))
@@ -70,12 +78,13 @@ def _avg_pool(
     count_include_pad=True,
     divisor_override=None,
     dilation=1,
+    algorithm="auto",
 ):
     options = padding, dilation, ceil_mode, count_include_pad, divisor_override
     return Match(Pool("avg", kernel_size, stride, *options), (input,))
 
 
-def _adaptive(mode, input, output_size, return_indices=False):
+def _adaptive(mode, input, output_size, return_indices=False, algorithm="auto"):
     return None if return_indices else Match(AdaptivePool(mode, output_size), (input,))
 
 

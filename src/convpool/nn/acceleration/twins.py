@@ -19,6 +19,7 @@ from convpool.nn.acceleration.sandbox import original
 
 _CONVOLUTIONS = convolution.Conv2d, convolution.ConvTranspose2d
 _POOLS = pooling.MaxPool2d, pooling.AvgPool2d, pooling.AdaptiveAvgPool2d, pooling.AdaptiveMaxPool2d
+LAYERS = tuple(ours.__bases__[0] for ours in _CONVOLUTIONS + _POOLS)  # PyTorch's
 
 _twins: WeakValueDictionary[int, "Twin"] = WeakValueDictionary()
 _classes: WeakValueDictionary[int, type] = WeakValueDictionary()

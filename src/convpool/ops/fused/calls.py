@@ -11,7 +11,7 @@ from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import Function
 
 from convpool.geometry.network import BatchNorm, Network, Node
-from convpool.ops.autograd import is_transforming, ordinary_layouts
+from convpool.ops.autograd import differentiate, is_transforming, ordinary_layouts
 from convpool.ops.fused.interpreter import interpret
 from convpool.ops.fused.launch import Launcher, plan
 from convpool.ops.launch import Layouts
@@ -98,7 +98,7 @@ _record = super(Function, FusedNetwork).apply  # type: ignore[misc]
 
 
 def _differentiate(network: Network, tensors: Tensors, gradients: Tensors) -> Tensors:
-    """The backward pass in differentiable operators, by running the layers once more."""
+    """The layers run once more, but must not update their running statistics again."""
     again = tuple(
         Node(
             layer,
@@ -108,20 +108,8 @@ def _differentiate(network: Network, tensors: Tensors, gradients: Tensors) -> Te
         )
         for layer, operands in network.nodes
     )
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views keep the inputs apart, even if one is passed twice or made from another.
-        inputs = [tensor.view_as(tensor) for tensor in tensors]
-        outputs = interpret(replace(network, nodes=again), inputs)
-    pairs = [
-        (y, dy)
-        for y, dy in zip(outputs, gradients, strict=True)
-        if dy is not None and y.requires_grad
-    ]
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    ys, dys = [y for y, _ in pairs], [dy for _, dy in pairs]
-    found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=create_graph, allow_unused=True))
-    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+    layers = replace(network, nodes=again)
+    return differentiate(lambda *inputs: interpret(layers, inputs), tensors, gradients)
 
 
 class Frozen:

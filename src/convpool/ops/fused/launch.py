@@ -12,7 +12,6 @@ from torch import Tensor
 
 from convpool import cpu
 from convpool.geometry import GeometryError
-from convpool.geometry.arguments import one_of
 from convpool.geometry.network import Conv, Network
 from convpool.geometry.network_shapes import Fitted, fit_network
 from convpool.ops.launch import Layouts, bind, describe, examples, layouts_of
@@ -88,8 +87,8 @@ def plan(
         fitted = fit_network(network, [tensor.shape for tensor in tensors])
     except (GeometryError, ValueError, TypeError):
         return None
-    for layer, _ in network.nodes:
-        one_of("algorithm", getattr(layer, "algorithm", "auto"), cpu.ALGORITHMS)
+    if any(getattr(layer, "algorithm", "auto") not in cpu.ALGORITHMS for layer, _ in network.nodes):
+        return None
     return Launcher(fitted, inputs, learning, constants, prepared)
 
 

@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA tensors. Only `families` can be imported without Triton."""
