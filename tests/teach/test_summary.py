@@ -248,6 +248,11 @@ def test_shapes_that_do_not_fit(head, rows, message, shape):
     assert message in str(found) and message in found._repr_html_()
 
 
+def test_a_view_that_cuts_examples_up():
+    found = summary(unpadded_lenet(Net(lambda m, x: x.view(-1, 256))), (16, 1, 32, 32))
+    assert "a batch of 16 into 25 rows of 256, but one example has 16×5×5 = 400" in str(found)
+
+
 def test_names_stay_text():
     found = summary(
         Net(lambda m, x: m.parts["<b>\x1b"](x), parts=nn.ModuleDict({"<b>\x1b": conv()})), (4, 5, 5)

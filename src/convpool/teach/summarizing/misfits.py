@@ -81,6 +81,18 @@ def explain_failure(name: str, args: Any, kwargs: dict[str, Any]) -> Misfit | No
     return None
 
 
+def warn_of_mixing(name: str, x: Any, y: Any) -> str | None:
+    """`x.view(-1, 256)` with the wrong number succeeds for some batches, and cuts examples up."""
+    if name not in ("view", "reshape") or x.dim() != 4 or y.dim() != 2:
+        return None
+    if y.shape[1] in (x.shape[start:].numel() for start in range(5)):
+        return None
+    return (
+        f"{name} turns a batch of {len(x)} into {len(y)} rows of {y.shape[1]}, "
+        f"but one example has {times(x.shape[1:])} = {x.shape[1:].numel()} values."
+    )
+
+
 def _explain_reshape(shape: Any, sizes: Sequence[int]) -> Misfit | None:
     known, each = abs(math.prod(sizes)), shape[1:].numel()
     if shape.numel() == known or (-1 in sizes and shape.numel() % known == 0):

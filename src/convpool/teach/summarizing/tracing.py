@@ -17,7 +17,13 @@ from torch.overrides import TorchFunctionMode
 
 from convpool.ops.dispatch import OPERATORS
 from convpool.teach.summarizing.flow import Extents, Flow, Work, tensors_in
-from convpool.teach.summarizing.misfits import Misfit, check_call, explain_failure, window_rank
+from convpool.teach.summarizing.misfits import (
+    Misfit,
+    check_call,
+    explain_failure,
+    warn_of_mixing,
+    window_rank,
+)
 from convpool.teach.summarizing.replica import replicate
 from convpool.teach.summarizing.table import Layer, Summary
 
@@ -62,6 +68,7 @@ class Trace(TorchFunctionMode):
         self.flow.after_operator = self._after_operator
         self.steps: list[Step] = []
         self.frames: list[Frame] = []
+        self.notes: list[str] = []
         self.function = ""  # the one that is running, or that failed
         self.error: Exception | None = None
         self.lacks_batch = inputs[0].dim() == 1
@@ -91,6 +98,8 @@ class Trace(TorchFunctionMode):
         except (RuntimeError, ValueError) as error:
             raise explain_failure(name, args, kwargs) or error from None
         self._note(name.strip("_"), result)
+        if origin and (warning := warn_of_mixing(name, x, result)):
+            self.notes.append(warning)
         self.function = ""
         return result
 
@@ -133,7 +142,7 @@ class Trace(TorchFunctionMode):
                 self.flow.made_of.pop(tensor, None)  # its weights have their row now
 
     def summary(self, notes: tuple[str, ...]) -> Summary:
-        rank = self.flow.image.dim()
+        notes, rank = (*self.notes, *notes), self.flow.image.dim()
         axes = range(2, rank) if rank > 3 and self.flow.slid <= set(range(2, rank)) else ()
         axes = axes or sorted(self.flow.slid)  # type: ignore[assignment]
         weights = {weight for weight in self.model.parameters() if not is_lazy(weight)}
