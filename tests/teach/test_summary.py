@@ -173,6 +173,9 @@ def test_other_arrangements_of_the_input():
     assert field(nn.Conv3d(1, 1, (2, 3, 4)), (1, 8, 8, 8)) == (2, 3, 4)
     assert field(Net(lambda m, x: m.a(x.movedim(3, 1)), a=conv((3, 5))), (1, 9, 9, 4)) == (3, 5)
     assert field(Net(lambda m, x: m.a(x.view(-1, 4, 9, 9)), a=conv()), (2, 324)) == (3, 3)
+    in_place = Net(lambda m, x: m.a(x.unsqueeze_(1).transpose_(2, 3)), a=nn.Conv2d(1, 1, (3, 5)))
+    assert field(in_place, (2, 9, 9)) == (5, 3)
+    assert field(Net(lambda m, x: m.a(x).permute(1, 2, 0), a=conv()), (4, 8, 8)) == (3, 3)
     assert field(conv(padding=1, padding_mode="circular"), (1, 4, 9, 9)) == (3, 3)
     assert field(
         torch.jit.trace(MODELS["strides"](), torch.rand(1, 4, 30, 30)), (1, 4, 30, 30)

@@ -89,7 +89,11 @@ def _best_trace(model: nn.Module, inputs: list[Tensor], device: str) -> Trace:
         if not (best.lacks_batch or (best.error and inputs[0].dim() < 4)):
             break
         inputs = [x[None] for x in inputs]
-        best = max(best, trace(model, inputs, device), key=lambda each: each.progress)
+        longer = trace(model, inputs, device)
+        # Without a batch, a flatten takes the channels for one, and may fit by luck.
+        is_next = inputs[0].dim() == best.inputs[0].dim() + 1
+        was_luck = is_next and best.lacks_batch and isinstance(longer.error, Misfit)
+        best = longer if was_luck or longer.progress > best.progress else best
     return best
 
 

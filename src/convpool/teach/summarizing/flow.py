@@ -47,7 +47,7 @@ class Flow(TorchDispatchMode):
         self.slid: set[int] = set()  # the input's axes along which some window has slid
         self._start(inputs[0])
         for other in inputs[1:]:
-            marks = [reach.uniform(reach.NOTHING, other.dim())] * (2 * self.image.dim())
+            marks = [reach.uniform(reach.NOTHING, other.dim())] * (2 * self.rank)
             self._record(other, marks)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,6 +58,9 @@ class Flow(TorchDispatchMode):
         args, kwargs = tree_map_only(Tensor, lambda t: self.copies.get(id(t), t), (args, kwargs))
         tensors = tensors_in((args, kwargs))
         given = _by_name(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags and args[0] in self.origins:
+            given["self"] = torch.empty_like(args[0], device="meta")  # it keeps the old shape
+            self.origins[given["self"]] = self.origins[args[0]]
         if any(tensor.is_meta for tensor in tensors):
             args, kwargs = tree_map_only(Tensor, _without_data, (args, kwargs))
         result = op(*args, **kwargs)
@@ -99,7 +102,7 @@ class Flow(TorchDispatchMode):
             self._write_through(y, y._base)
 
     def _start(self, image: Tensor) -> None:
-        self.image = image
+        self.image, self.rank = image, image.dim()
         self.origins.clear()
         axes = range(image.dim())
         self._record(

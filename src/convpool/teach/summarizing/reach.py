@@ -65,7 +65,7 @@ def follow(op: Any, given: dict[str, Any], outputs: list[Tensor], mark_of: MarkO
         return [uniform(NOTHING, each.dim()) for each in outputs]
     if name in ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"):
         marks = [_reshape(mark_of(x), x.shape, y.shape)]
-    elif (op.is_view and name != "as_strided") or name.startswith("unsafe_split"):
+    elif (op.is_view and name != "as_strided") or name.startswith(("unsafe_split", "transpose")):
         marks = tree_leaves(op(mark_of(x).expand(x.shape), *list(given.values())[1:]))
     elif torch.Tag.pointwise in op.tags or name in _POINTWISE:
         marks = [_union(map(mark_of, tensors))]

@@ -63,8 +63,8 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.kind = kind_of(model)
         self.model, copies = replicate(model, device)
-        self.inputs = [_filled(x, device) for x in inputs]
-        self.flow = Flow(self.inputs, set(self.model.parameters()), copies)
+        self.inputs, self.arguments = inputs, [_filled(x, device) for x in inputs]
+        self.flow = Flow(self.arguments, set(self.model.parameters()), copies)
         self.flow.after_operator = self._after_operator
         self.steps: list[Step] = []
         self.frames: list[Frame] = []
@@ -87,7 +87,10 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if isinstance(func, torch.ScriptMethod | torch.jit.ScriptFunction):
             return func(*args, **kwargs)
-        self.function = name = getattr(func, "__name__", "forward")
+        name = getattr(func, "__name__", "forward")
+        if name == "__get__":  # a property, such as x.T
+            name = getattr(func.__self__, "__name__", name)
+        self.function = name
         x = next(iter(tensors_in((args, kwargs))), None)
         origin = None if x is None else self.flow.origins.get(x)
         if x is not None and origin and window_rank(name) and not self.flow.slid:
@@ -142,7 +145,7 @@ class Trace(TorchFunctionMode):
                 self.flow.made_of.pop(tensor, None)  # its weights have their row now
 
     def summary(self, notes: tuple[str, ...]) -> Summary:
-        notes, rank = (*self.notes, *notes), self.flow.image.dim()
+        notes, rank = (*self.notes, *notes), self.flow.rank
         axes = range(2, rank) if rank > 3 and self.flow.slid <= set(range(2, rank)) else ()
         axes = axes or sorted(self.flow.slid)  # type: ignore[assignment]
         weights = {weight for weight in self.model.parameters() if not is_lazy(weight)}
@@ -185,7 +188,7 @@ def trace(model: nn.Module, inputs: list[Tensor], device: str) -> Trace:
         try:
             # Attention is spelt out in matrix products, which can be counted and followed.
             with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), found.flow, found:
-                found.model(*found.inputs)
+                found.model(*found.arguments)
         except Exception as error:
             found.error = error
     return found
