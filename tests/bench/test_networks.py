@@ -70,7 +70,7 @@ def test_wrong_scores_and_wrong_gradients_get_no_time(monkeypatch):
 def test_the_command_is_compared_batch_for_batch(monkeypatch):
     speeds = {"convpool": 128_000, "torch": 25_600}
     results = {name: {"examples_per_s": speed, "train_loss": 1} for name, speed in speeds.items()}
-    monkeypatch.setattr(measure_network, "_train", lambda backend, batch: results[backend])
+    monkeypatch.setattr(measure_network, "_train", lambda workload, backend: results[backend])
     outcome = measure_network.measure_network(WORKLOADS[0], seconds=0)
     assert (outcome.ours, outcome.ratio) == pytest.approx((0.002, 5))
     results["torch"]["train_loss"] = 0.5

@@ -1,6 +1,3 @@
-import doctest
-import importlib
-
 import numpy as np
 import pytest
 import torch
@@ -95,12 +92,3 @@ def test_errors_show_the_shapes_and_what_would_fit(call, message):
 def test_text_is_not_a_number():
     with pytest.raises(TypeError, match="expected numbers"):
         corr2d([["a"]], [[1]])
-
-
-@pytest.mark.parametrize(
-    "module",
-    ["geometry.arguments", "geometry.fitting", "nn.convolution", "ops.textbook", "reference.loops"],
-)
-def test_docstring_examples(module):
-    results = doctest.testmod(importlib.import_module(f"convpool.{module}"))
-    assert results.attempted and not results.failed

@@ -20,6 +20,11 @@ def tour(model, image, **options):
     return explain(model, image, **options).subject.contents()
 
 
+def decoder():
+    grow = nn.ConvTranspose2d(1, 4, 3, stride=2), nn.PixelShuffle(2), nn.Upsample(scale_factor=2)
+    return nn.Sequential(*grow, nn.Conv2d(1, 2, 3, padding=1))
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -36,7 +41,8 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("build", "shape"), [(models.lenet, (1, 28, 28)), (Branching, (3, 33, 27))]
+    ("build", "shape"),
+    [(models.lenet, (1, 28, 28)), (Branching, (3, 33, 27)), (decoder, (1, 6, 7))],
 )
 def test_a_receptive_field_is_where_the_units_gradient_reaches(build, shape):
     model, image, outputs = build().double(), torch.rand(1, *shape).double(), []
@@ -53,8 +59,13 @@ def test_a_receptive_field_is_where_the_units_gradient_reaches(build, shape):
             assert layer["field"]["columns"][j] == (columns.min(), columns.max() + 1)
 
 
-def test_no_field_is_claimed_after_a_function_that_moves_pixels():
-    model = nn.Sequential(nn.Conv2d(1, 4, 1), nn.PixelShuffle(2), nn.MaxPool2d(2))
+class Turn(nn.Module):
+    def forward(self, x):
+        return x.mT
+
+
+def test_no_field_is_claimed_for_a_map_whose_rows_were_columns():
+    model = nn.Sequential(nn.Conv2d(1, 4, 1), Turn(), nn.MaxPool2d(2))
     contents = tour(model, torch.rand(4, 4))
     assert ["field" in layer for layer in contents["layers"]] == [True, False, False]
     assert contents["classes"] == []

@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 from typer import BadParameter, Option
 
 from convpool.cli.terminal import say
 from convpool.images.files import check_spared
 from convpool.teach import explanation
-from convpool.training import pixels
 from convpool.training.classifier import Classifier
-from convpool.training.data import to_floats
 from convpool.training.runs import find_model
 
 OPERATORS = "conv2d, conv_transpose2d, max_pool2d or avg_pool2d"
@@ -71,7 +68,9 @@ def explain(
             raise BadParameter("--run and --image go together, with no other option but --invert")
         model, image = find_model(Path(expanduser(run))), Path(expanduser(image))
         check_spared([model, image], targets)
-        page = _explain_run(Classifier(model), image, invert)
+        classifier = Classifier(model)
+        floats = classifier.read(image, invert)
+        page = explanation.explain(classifier.model, floats, classes=classifier.classes)
     else:
         texts = "|".join(filter(None, [x, bias, grad, *(kernel or [])])).split("|")
         check_spared([Path(expanduser(text.strip())) for text in texts], targets)
@@ -79,13 +78,6 @@ def explain(
     for target in targets:
         page.save(target)
         say(f"Wrote {target}")
-
-
-def _explain_run(classifier: Classifier, image: Path, invert: bool) -> explanation.Explanation:
-    form = classifier.preprocessing
-    levels = torch.from_numpy(pixels.to_bytes(pixels.read(image, (form.height, form.width)), form))
-    floats = to_floats(255 - levels if invert else levels)
-    return explanation.explain(classifier.model, floats, classes=classifier.classes)
 
 
 def _planes(option: str, given: str) -> np.ndarray:

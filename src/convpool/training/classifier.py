@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from convpool.training import checkpoints, pixels, runs
@@ -19,6 +20,15 @@ class Classifier:
         self.model = checkpoint.model().to(device)
         self.device = device
 
+    def read(self, path: Path, invert: bool = False) -> torch.Tensor:
+        """One file as the model sees it, (C, H, W)."""
+        form = self.preprocessing
+        return self._as_input(pixels.read(path, (form.height, form.width)), invert)
+
+    def _as_input(self, image: np.ndarray, invert: bool) -> torch.Tensor:
+        levels = torch.from_numpy(pixels.to_bytes(image, self.preprocessing)).to(self.device)
+        return to_floats(255 - levels if invert else levels)
+
     def classify(
         self, paths: Sequence[Path], invert: bool = False
     ) -> Iterator[list[tuple[str, float]] | ValueError]:
@@ -31,8 +41,7 @@ class Classifier:
             if isinstance(image, ValueError):
                 yield image
                 continue
-            levels = torch.from_numpy(pixels.to_bytes(image, form)).to(self.device)
             with torch.no_grad():
-                [scores] = self.model(to_floats(255 - levels if invert else levels)[None])
+                [scores] = self.model(self._as_input(image, invert)[None])
             ranked = zip(self.classes, scores.softmax(dim=0).tolist(), strict=True)
             yield sorted(ranked, key=lambda pair: -pair[1])

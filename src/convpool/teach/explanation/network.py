@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Conv2d, Module
 from torch.nn.utils.parametrize import is_parametrized
 
-from convpool.teach.explanation.reach import Follower, Reach, spans
+from convpool.teach.explanation.fields import Field, receptive_fields
 from convpool.teach.explanation.scene import TooLarge
 
 LONGEST_SIDE = 256  # pixels
@@ -27,7 +27,7 @@ class Visit(NamedTuple):
     shape: tuple[int, ...]  # of its output, without the batch
     maps: Tensor  # the first few, (C, H, W); other outputs lie in one row
     weight: Tensor | None
-    reach: Reach | None
+    field: Field | None
 
 
 class Tour:
@@ -56,16 +56,16 @@ class Tour:
 def _visit(model: Module, image: Tensor) -> tuple[list[Visit], Any]:
     """Run the model as for a prediction, and leave it as it was."""
     batch = image[None].to(next(model.parameters(), torch.empty(0)), copy=True)
-    follower, visits = Follower(batch), []
+    fields, visits = receptive_fields(model, batch), []
 
     def note(name: str, layer: Module, _: Any, y: Any) -> None:
+        field = fields[name].pop(0) if isinstance(y, Tensor) and fields[name] else None
         if isinstance(y, Tensor) and y.numel():
             maps = y[0, :MOST_MAPS] if y.dim() == 4 else y.reshape(1, 1, -1)
             weight = layer.weight.detach().clone() if isinstance(layer, Conv2d) else None
             name = f"{name}: {type(layer).__name__}".removeprefix(": ")
             # A copy, because the next layer may work in place.
-            reach = follower.reaches.get(y)
-            visits.append(Visit(name, tuple(y.shape[1:]), maps.clone(), weight, reach))
+            visits.append(Visit(name, tuple(y.shape[1:]), maps.clone(), weight, field))
 
     with ExitStack() as undo, torch.no_grad():
         for name, layer in model.named_modules():
@@ -73,8 +73,7 @@ def _visit(model: Module, image: Tensor) -> tuple[list[Visit], Any]:
             is_leaf = is_parametrized(layer) or not any(True for _ in layer.children())
             if is_leaf and "parametrizations" not in name:
                 undo.enter_context(layer.register_forward_hook(partial(note, name)))
-        with follower:
-            scores = model.eval()(batch)
+        scores = model.eval()(batch)
     if not visits:
         raise ValueError(f"no layer of this {type(model).__name__} was called and gave a tensor")
     return visits, scores
@@ -98,10 +97,9 @@ def _layer(visit: Visit, allowance: int) -> dict[str, Any]:
         layer["kernels"] = _planes(weight[: len(maps)])
         layer["slices"] = "a slice for each input channel"
         layer["slices"] += f", up to {MOST_MAPS}" * (depth > MOST_MAPS)
-    if visit.reach:
-        rows, columns = map(spans, visit.reach)
-        largest = [max(stop - start for start, stop in side) for side in (rows, columns)]
-        layer["field"] = {"rows": rows, "columns": columns}
+    if visit.field:
+        largest = [max(stop - start for start, stop in side) for side in visit.field.values()]
+        layer["field"] = visit.field
         layer["sees"] = f"Its receptive field is up to {_times(largest)} pixels."
     elif flat:
         layer["sees"] = "This layer’s units have no place in the image."

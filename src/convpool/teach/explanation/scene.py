@@ -134,7 +134,7 @@ def subscript(name: str, index: Index) -> str:
 def number(value: float) -> str:
     """Three significant digits, or all the whole ones, without what rounding leaves of a zero.
 
-    >>> [number(value) for value in (-2.0, 1 / 9, 1234.6, 12.25, 0.1 + 0.2 - 0.3)]
+    >>> [number(value) for value in (-2.0, 1 / 9, 1234.567, 12.25, 0.1 + 0.2 - 0.3)]
     ['−2', '0.111', '1235', '12.25', '0']
     """
     value = round(value, 12) + 0.0  # adding zero turns −0 into 0

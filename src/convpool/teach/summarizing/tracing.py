@@ -67,6 +67,7 @@ class Trace(TorchFunctionMode):
         self.flow = Flow(self.arguments, set(self.model.parameters()), copies)
         self.flow.after_operator = self._after_operator
         self.steps: list[Step] = []
+        self.results: list[tuple[str, tuple[int, ...], list[Tensor]]] = []  # name, shape, marks
         self.frames: list[Frame] = []
         self.notes: list[str] = []
         self.function = ""  # the one that is running, or that failed
@@ -134,6 +135,9 @@ class Trace(TorchFunctionMode):
         """Merge the steps of a module that is one layer."""
         while (frame := self.frames.pop()).module is not module:
             pass  # a module that raised, and whose caller went on
+        if isinstance(result, Tensor):
+            origin = self.flow.origins.get(result)
+            self.results.append((frame.name, tuple(result.shape), origin.marks if origin else []))
         steps = self.steps[frame.start :]
         is_simple = self.frames and not frame.calls_modules and sum(s.is_heavy for s in steps) < 2
         if frame.is_standard or is_simple:
