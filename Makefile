@@ -5,6 +5,8 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Most tests spend their time compiling, on one core. Idle threads must sleep, to leave it free.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 DATA := /usr/share/datasets/fashion-mnist
 
 # Succeeds only where apt exists and may be used without a password.
@@ -18,11 +20,11 @@ run: setup  ## Train LeNet on Fashion-MNIST. Options go in ARGS: make run ARGS="
 	$(BIN)/convpool train $(ARGS)
 
 test: setup browser lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-gpu: $(INSTALLED)  ## On a GPU where there is one, and otherwise in Triton's interpreter.
 	@$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install -q -e ".[gpu]"
-	$(BIN)/pytest tests/gpu
+	$(PYTEST) tests/gpu
 
 check-gpu: setup test-gpu  ## Needs a GPU: checks the Triton kernels, and times them beside cuDNN.
 	$(BIN)/convpool bench --device cuda

@@ -50,7 +50,7 @@ def test_the_networks_stay_as_checkpoints_know_them(name, shape, layers, paramet
 
 
 def test_bad_arguments_are_refused():
-    with pytest.raises(ValueError, match="convpool, torch, not 'jax'"):
+    with pytest.raises(ValueError, match="convpool, triton, torch, not 'jax'"):
         lenet(backend="jax")
     with pytest.raises(ValueError, match="at least 12×12 pixels, not 11×30"):
         fast(10, (1, 11, 30))

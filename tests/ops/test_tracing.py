@@ -98,8 +98,8 @@ def test_compile_with_autocast_textbook_forms_and_transforms():
 def test_opcheck():
     x, w, bias = leaves([torch.randn(2, 2, 5, 5), torch.randn(4, 2, 3, 3), torch.randn(4)])
     conv = choose.conv2d(x, w, bias, 2, 1, 1, 1, "zeros", "auto")
-    maximum = choose.max_pool2d(x, 2, 2, 0, 1, False, True)
-    average = choose.adaptive_avg_pool2d(x, 2)
+    maximum = choose.max_pool2d(x, 2, 2, 0, 1, False, True, "auto")
+    average = choose.adaptive_avg_pool2d(x, 2, "auto")
     dy, pooled = leaves([torch.randn(2, 4, 3, 3), torch.randn(2, 2, 2, 2)])
     indices = convpool.max_pool2d(x, 2, return_indices=True)[1]
     for step, tensors in [
