@@ -82,11 +82,7 @@ def _cycles(
         cycles += w.size / width * TRANSPOSE if lanes == "k" else 0
 
     padded = any(len(sweep.interior) < sweep.outputs for sweep in sweeps.values())
-    return (
-        cycles
-        + _staging(x, lanes, padded)
-        + _staging(y, lanes, lanes == "k" and length % width > 0)
-    )
+    return cycles + _staging(x, lanes, padded) + _staging(y, lanes, False)
 
 
 def _cycles_per_fma(w: View, y: View, columns: Sweep, lanes: str, weight_grad: bool) -> float:

@@ -31,10 +31,15 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
         for channels in tiles({"k": runs(count, _channels_at_once(problem, lanes, count))}):
             part = {**tile, "k": Span(channels["k"].start + first, channels["k"].size)}
             start = bias and staged_input(bias[part], lanes, whole)
-            with staged_output(y[part], lanes, whole) as target:
+            with staged_output(y[part], lanes, _needs_whole_vectors(y, lanes)) as target:
                 taps = _tile_of(weights, part, lanes, phased)
                 _convolve_tile(problem, tile, target, source, taps, start, lanes)
             problem.finish(part)
+
+
+def _needs_whole_vectors(y: View, lanes: str) -> bool:
+    """The product can store part of a vector of channels, but scratch is better off aligned."""
+    return lanes == "n" or (lanes == "k" and not y.contiguous_along("k"))
 
 
 def _channels_at_once(problem: Problem, lanes: str, count: int) -> int:
@@ -77,7 +82,7 @@ def _convolve_tile(
         windows = problem.windows(source, both, out.shape, lanes)
 
         if taps.size == 0:  # a stride longer than the kernel leaves cells that no window covers
-            copy(out, start) if start else fill(out)
+            copy(out, start.crop(out.shape)) if start else fill(out)
         elif cost.uses_stencil(problem.w, lanes):
             slide(out, windows, taps, lanes, start, problem.in_registers)
         else:
@@ -96,7 +101,7 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
     """The largest tile whose scratch stays in cache, and that keeps all workers busy."""
     extent, w = problem.extent, problem.w
     budget = recorder().machine.l2_bytes // 4
-    staged = problem.residual is not None or not is_fit(problem.y, lanes, lanes in "kn")
+    staged = problem.residual is not None or not is_fit(problem.y, lanes, lanes == "n")
     at_once = _channels_at_once(problem, lanes, extent["k"])
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)

@@ -29,6 +29,8 @@ from convpool.simd import (
     kernel,
     loop,
     recorder,
+    resize,
+    round_up,
     run,
     runs,
     tiles,
@@ -50,6 +52,7 @@ def _product(
     rows: int,
     columns: int,
     width: int,
+    last_width: int,  # the lanes of the last column that `out` has room for
     add: bool,
     finish: Function,
 ) -> None:
@@ -74,12 +77,13 @@ def _product(
 
         out_rows = [out.shift(places[block, row, 1].to(INT)) for row in range(rows)]
         cells = list(itertools.product(range(rows), range(columns)))
+        kept = [width] * (columns - 1) + [last_width]
         if add:  # all loads come before any store, since the table may end by repeating a place
             for row, k in cells:
-                sums[row][k].value += out_rows[row][k, lanes]
+                sums[row][k].value += resize(out_rows[row][k, Lanes(0, kept[k])], width)
         results = side_by_side(finish, [sums[row][k].value for row, k in cells])
         for (row, k), result in zip(cells, results, strict=True):
-            out_rows[row][k, lanes] = result
+            out_rows[row][k, Lanes(0, kept[k])] = resize(result, kept[k])
 
 
 def _cheapest_order(rows: int, columns: int) -> list[tuple[int, int]]:
@@ -200,12 +204,17 @@ def _multiply_panel(
     real: tuple[Real, ...],
     finish: Function,
 ) -> None:
-    for view in (out, a, b):
+    width, k = full_width(out), out.shape["k"]
+    if lanes == "k":  # these two come in whole vectors, even where `out` does not
+        b, start = (
+            b.part("k", 0, round_up(k, width)),
+            start and start.part("k", 0, round_up(k, width)),
+        )
+    for view in filter(None, (out, a, b, start)):
         view.check_bounds()  # in full, since the kernel sees only their first elements
-    width = full_width(out)
     if lanes == "k":
-        out, b = out.split("k", "l", width), b.split("k", "l", width)
-        start = start and start.split("k", "l", width)
+        out, b = (_in_vectors(view, k, width) for view in (out, b))
+        start = start and _in_vectors(start, k, width)
     elif lanes == "l":
         width = out.shape["l"]
     else:
@@ -232,9 +241,15 @@ def _multiply_panel(
         rows=rows,
         columns=columns,
         width=width,
+        last_width=out.shape["l"],
         add=add,
         finish=finish,
     )
+
+
+def _in_vectors(view: View, k: int, width: int) -> View:
+    """k then counts vectors, and l the lanes that all of them have."""
+    return view.part("k", 0, k).windows("k", "l", (k - 1) % width + 1, step=width)
 
 
 def _walk(axis: str, step: int, first: View, second: View) -> Walk:

@@ -24,6 +24,7 @@ from convpool.simd.values import (
     maximum,
     minimum,
     reduce_lanes,
+    resize,
     select,
     shuffle,
 )
@@ -75,6 +76,7 @@ __all__ = [
     "recorder",
     "reduce_lanes",
     "repeat",
+    "resize",
     "round_up",
     "run",
     "runs",

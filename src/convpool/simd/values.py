@@ -270,6 +270,12 @@ def join(vectors: Sequence[Value]) -> Value:
     return shuffle(vectors, range(len(vectors) * vectors[0].type.lanes))
 
 
+def resize(vector: Value, lanes: int) -> Value:
+    """The first so many lanes. If there are too few, the last one repeats."""
+    have = vector.type.lanes
+    return vector if have == lanes else shuffle([vector], (min(i, have - 1) for i in range(lanes)))
+
+
 def reduce_lanes(function: Callable[[Value, Value], Value], vector: Value) -> Value:
     """Fold a vector, a power of two long, in half until a scalar is left."""
     while half := vector.type.lanes // 2:
