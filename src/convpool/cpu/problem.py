@@ -114,7 +114,7 @@ class Problem:
         """The padded input that a tile of outputs reads."""
         if lanes != "k":
             # A window over many rows or planes is better off in scratch, where they lie close.
-            compact = self.w.shape["c"] * self.w.shape["i"] <= 8
+            compact = self.w.shape["c"] * self.w.shape["i"] <= 8 or self.is_large_stencil(lanes)
             return staged_window(self.x, tile, self.sweeps, lanes, whole, in_place=compact)
         # The kernel broadcasts these numbers one by one, so any layout would do. But it is kinder
         # to the cache if those that it sums in turn are neighbours.

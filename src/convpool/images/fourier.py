@@ -20,7 +20,7 @@ from convpool.simd import host
 
 WIDEST_RANGE = 32  # between a tile's largest pixel and that of its dimmest window
 QUICK_WIDTHS = sorted(odd << shift for odd in (1, 3, 5) for shift in range(4, 12))
-VALUES_A_TILE = 2**18
+VALUES_A_TILE = 2**17
 DIRECT = ArrayProgram(filtering.correlate)
 
 
@@ -55,7 +55,7 @@ def _tile_width(outputs: int, taps: int) -> int:
     """Narrow tiles are mostly overlap. Wide ones leave the cache, and overhang the image."""
 
     def work(width: int) -> float:
-        return ceil_div(outputs, width - taps + 1) * width * max(width, 384) ** 0.25
+        return ceil_div(outputs, width - taps + 1) * width * max(width, 256) ** 0.25
 
     return min((width for width in reversed(QUICK_WIDTHS) if width >= taps), key=work)
 
