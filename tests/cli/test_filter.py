@@ -158,3 +158,17 @@ def test_an_output_never_replaces_another_input():
     shutil.copy("dot.png", "out")
     assert main(["filter", "dot.png", "out/dot.png", "-o", "out"]) == 1
     assert Path("out/dot.png").read_bytes() == Path("dot.png").read_bytes()
+
+
+def test_depth_is_never_cut_down_unasked(dot, capsys):
+    Image.fromarray(dot.astype(np.uint16) * 301).save("deep.png")
+    assert main(["filter", "deep.png", "-o", "out.png", "--dtype", "uint8"]) == 1
+    assert "add --normalize" in capsys.readouterr().err
+    assert filtered("deep.png", "out.png", "--dtype", "uint8", "--normalize")[2, 0] == 227
+
+
+def test_a_kernels_name_is_not_taken_for_a_file(dot):
+    Path("log").write_text("1 2 3")
+    np.testing.assert_array_equal(
+        filtered("dot.png", "o.png", "--kernel", "log"), filter2d(dot, "log")
+    )

@@ -32,7 +32,13 @@ class Effect:
         return [self._filter(page, extremes) for page in pages]
 
     def _filter(self, page: Page, extremes: tuple[float, float] | None) -> Page:
-        dtype = self.dtype or page.colour.dtype
+        own, dtype = page.colour.dtype, self.dtype or page.colour.dtype
+        if (
+            dtype.kind != "f"
+            and (own.kind == "f" or own.itemsize > dtype.itemsize)
+            and not extremes
+        ):
+            raise ValueError(f"--dtype {dtype} would clip its {own} pixels: add --normalize")
         colour = np.empty(filtered_shape(page.colour.shape, self.kernels, self.border), dtype)
         alpha = None if page.alpha is None else np.empty((*colour.shape[:2], 1), dtype)
         for rows, response, opacity in self._responses(page):
@@ -41,7 +47,7 @@ class Effect:
                 response = (response - low) / ((high - low) or 1) * white(dtype)
             _store(colour[rows], response)
             if alpha is not None:
-                _store(alpha[rows], opacity * (white(dtype) / white(page.colour.dtype)))
+                _store(alpha[rows], opacity * (white(dtype) / white(own)))
         return replace(page, colour=colour, alpha=None if alpha is None else alpha[..., 0])
 
     def _extremes(self, pages: list[Page]) -> tuple[float, float]:

@@ -9,6 +9,8 @@ from pathlib import Path
 import charset_normalizer
 import numpy as np
 
+from convpool.images.kernels import NAMES
+
 MOST_BYTES = 128 << 20
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _DECIMAL_COMMA = r"[-+]?\d+,\d+(e[-+]?\d+)?"
@@ -17,7 +19,7 @@ _DECIMAL_COMMA = r"[-+]?\d+,\d+(e[-+]?\d+)?"
 def read_kernel(given: str) -> str | np.ndarray:
     """The numbers in a file or typed inline, or else `given` itself, as a name."""
     path = Path(os.path.expanduser(given))
-    if os.path.isfile(path):
+    if given not in NAMES and os.path.isfile(path):  # many a folder has a file called log
         return _read_file(path)
     if re.fullmatch(r"\s*[a-zA-Z][\w-]*\s*", given):
         return given
