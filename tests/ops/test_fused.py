@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from convpool.cpu.network import fusion
 from convpool.geometry.network import (
     ACTIVATIONS,
     Activation,
@@ -148,6 +149,16 @@ def lenet(batch, activation="sigmoid", pool="avg"):
 @pytest.mark.parametrize("frozen", [(), (0,), (0, 1, 2, 3)])
 def test_small_networks_in_and_out_of_blocks(batch, activation, pool, frozen, machine):
     check(*lenet(batch, activation, pool), frozen=frozen)
+
+
+@pytest.mark.parametrize(("activation", "pool"), [("relu", "max"), ("tanh", "avg")])
+def test_a_wide_first_layer_is_pooled_in_cache(activation, pool, monkeypatch):
+    monkeypatch.setattr(fusion, "_images_in_cache", lambda conv: 3)
+    net = Builder()
+    x = net.input(14, 2, 9, 8)
+    y = net.pool(net.activate(net.conv(x, 32), activation), pool, 2)
+    check(net, y)
+    assert "in blocks of 3" in Fused(net.network(y)).describe(*(t.float() for t in net.inputs))
 
 
 def random_network(rng):

@@ -1,7 +1,9 @@
-"""Takes a block of images through several thin layers at once.
+"""Takes a block of images through several layers at once.
 
 Thin layers do best with the batch in the lanes. If a block stays in that layout, and with one
 worker, from layer to layer, then nothing is transposed in between and all of it stays in cache.
+
+A wider convolution that is pooled at once gains from that too. Its blocks stay channels-last.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from convpool.simd import View, each_alone, recorder, runs, tiles
 class BlockSteps(Step):
     steps: list[Step]  # a chain from x to y
     size: int  # images in a block
+    order: str  # of a block's axes in memory
     inner: Frame = field(init=False)
 
     def __post_init__(self) -> None:
@@ -44,7 +47,9 @@ class BlockSteps(Step):
     def forward(self, frame: Frame) -> None:
         count = ceil_div(frame.shapes[self.x]["n"], self.size)
         values = [self.x, *(step.y for step in self.steps)]
-        shapes = {v: {**{a: frame.shapes[v][a] for a in "hwc"}, "n": self.size} for v in values}
+        shapes = {
+            v: {a: (frame.shapes[v] | {"n": self.size})[a] for a in self.order} for v in values
+        }
         saved = self._saved_inside(frame.learning)
 
         def all_blocks(value: int) -> View:

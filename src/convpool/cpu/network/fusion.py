@@ -32,7 +32,7 @@ def fuse(fitted: Fitted, shapes: dict[int, Shape], learning: set[int]) -> list[S
                 break
         else:
             steps.append(step)
-    return _gather_blocks(steps, shapes, uses)
+    return _pool_in_cache(_gather_blocks(steps, shapes, uses), uses)
 
 
 def _step(node: Node, geometry: Convolution | Pooling | None, y: int) -> Step:
@@ -98,12 +98,38 @@ def _gather_blocks(steps: list[Step], shapes: dict[int, Shape], uses: Counter) -
     size = recorder().machine.lanes(FLOAT)
     return list(
         itertools.chain.from_iterable(
-            [BlockSteps(x=chain[0].x, y=chain[-1].y, steps=chain, size=size)]
+            [BlockSteps(x=chain[0].x, y=chain[-1].y, steps=chain, size=size, order="hwcn")]
             if _gains(chain, size)
             else chain
             for chain in chains
         )
     )
+
+
+def _pool_in_cache(steps: list[Step], uses: Counter) -> list[Step]:
+    """Where a convolution's outputs would overflow the cache, pool a few images' at a time."""
+    result: list[Step] = []
+    for step in steps:
+        maker = result[-1] if result else None
+        linked = maker and maker.y == step.x and uses[step.x] <= 1 and maker.residual is None
+        if linked and isinstance(maker, ConvStep) and isinstance(step, PoolStep):
+            if size := _images_in_cache(maker.conv):
+                result[-1] = BlockSteps(
+                    x=maker.x, y=step.y, steps=[maker, step], size=size, order="nhwc"
+                )
+                continue
+        result.append(step)
+    return result
+
+
+def _images_in_cache(conv: Convolution) -> int:
+    """How many make a block, or 0 if blocks would not pay."""
+    room, workers = recorder().machine.l2_bytes // FLOAT.itemsize, recorder().workers
+    image = math.prod(conv.output_shape[1:])
+    size = max(room // 8 // image, 1)
+    # With many weights the time goes to arithmetic, which is better off with large tiles.
+    light = math.prod(conv.weight_shape) <= room // 64
+    return size if light and 2 * image <= room and conv.batch >= 16 * size * workers else 0
 
 
 def _can_block(step: Step, shapes: dict[int, Shape]) -> bool:
