@@ -42,6 +42,8 @@ def _transpose(target: Array, source: Array, *, widths: tuple[int, int], u_insid
     ):
         u, v = (second, first) if u_inside else (first, second)
         _transpose_block(target.from_(a, u, v), source.from_(a, u, v), *widths)
+        for row in range(widths[1]):  # too many rows at once for the processor to follow unaided
+            source.from_(a, u, v + row).prefetch(ahead=256)
 
 
 def _transpose_block(target: Array, source: Array, width_u: int, width_v: int) -> None:

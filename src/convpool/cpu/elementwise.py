@@ -20,6 +20,8 @@ def _apply(out: Array, *inputs: Array, function: Function, width: int) -> None:
         with loop(last.start, step=width) as start:
             v = Lanes(start, width)
             out[a, b, v] = function(*(x[a, b, v] for x in inputs))
+            if function is identity and inputs[0].strides[2] == 1:
+                inputs[0].from_(a, b, start).prefetch(ahead=4096)  # a copy only waits for memory
         out[a, b, last] = last_result
 
 

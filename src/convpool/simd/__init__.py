@@ -29,6 +29,7 @@ from convpool.simd.values import (
     shuffle,
 )
 from convpool.simd.views import (
+    CACHE_LINE,
     Buffer,
     Moving,
     Position,
@@ -41,6 +42,7 @@ from convpool.simd.views import (
 )
 
 __all__ = [
+    "CACHE_LINE",
     "INT",
     "Array",
     "Buffer",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,7 @@ from convpool.cpu.elementwise import fill
 from convpool.cpu.network.frame import FLOAT, shares
 from convpool.cpu.sums import total
 from convpool.simd import (
+    CACHE_LINE,
     Array,
     Lanes,
     Value,
@@ -42,6 +44,9 @@ def _add_to_sums(sums: Array, *inputs: Array, terms: Terms, width: int) -> None:
         with loop(minimum(first_row + ROWS_AT_ONCE, rows), start=first_row) as r:
             for so_far, term in zip(partial, terms(*(x[a, r, lanes] for x in inputs)), strict=True):
                 so_far.value += term
+            # The processor does not foresee this walk down the columns.
+            for x, line in itertools.product(inputs, range(0, width, CACHE_LINE // FLOAT.itemsize)):
+                x.from_(a, r + ROWS_AT_ONCE, lanes.start + line).prefetch()
         return [sums[m, lanes] + so_far.value.to(DOUBLE) for m, so_far in enumerate(partial)]
 
     with loop(planes) as a, loop(rows, step=ROWS_AT_ONCE) as first_row:

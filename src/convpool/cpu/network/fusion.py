@@ -110,14 +110,11 @@ def _pool_in_cache(steps: list[Step], uses: Counter) -> list[Step]:
     """Where a convolution's outputs would overflow the cache, pool a few images' at a time."""
     result: list[Step] = []
     for step in steps:
-        maker = result[-1] if result else None
+        maker = result[-1] if result and isinstance(step, PoolStep) else None
         linked = maker and maker.y == step.x and uses[step.x] <= 1 and maker.residual is None
-        if linked and isinstance(maker, ConvStep) and isinstance(step, PoolStep):
-            if size := _images_in_cache(maker.conv):
-                result[-1] = BlockSteps(
-                    x=maker.x, y=step.y, steps=[maker, step], size=size, order="nhwc"
-                )
-                continue
+        if linked and isinstance(maker, ConvStep) and (size := _images_in_cache(maker.conv)):
+            pair = [result.pop(), step]
+            step = BlockSteps(x=pair[0].x, y=step.y, steps=pair, size=size, order="nhwc")
         result.append(step)
     return result
 
