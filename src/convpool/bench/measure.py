@@ -115,6 +115,8 @@ def measure(trial: Trial, seconds: float, library: ModuleType = convpool) -> Res
         error = relative_error(ours(), contender(functional, trial, data.exact())())
     if error > tolerance:
         return Failure(trial, f"wrong values: relative error {error:.1e}")
+    # While the heap is still growing, whoever goes first pays for the fresh pages.
+    timer_for(trial.device)([ours, peer], 0)
     our_times, peer_times = timer_for(trial.device)([ours, peer], seconds)
     floor = floor_seconds(trial)
     return Timing(trial, median(our_times), median(peer_times), floor, error, len(our_times))
