@@ -16,6 +16,6 @@ def check_figure_path(path: Path) -> None:
         raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, dpi: int = 130) -> None:
     with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=130)
+        figure.savefig(temporary, dpi=dpi)

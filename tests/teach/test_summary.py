@@ -4,25 +4,13 @@ import threading
 
 import pytest
 import torch
+from accelerated import Net
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import convpool
 from convpool import summary
-
-
-class Net(nn.Module):
-    """A model whose forward is `function(self, x)`."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def conv(kernel=3, **options):

@@ -101,7 +101,8 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
     """The largest tile whose scratch stays in cache, and that keeps all workers busy."""
     extent, w = problem.extent, problem.w
     budget = recorder().machine.l2_bytes // 4
-    staged = problem.residual is not None or not is_fit(problem.y, lanes, lanes == "n")
+    whole = _needs_whole_vectors(problem.y, lanes)
+    staged = problem.residual is not None or not is_fit(problem.y, lanes, whole)
     at_once = _channels_at_once(problem, lanes, extent["k"])
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+LUMA = (0.299, 0.587, 0.114)  # red, green and blue's shares of grey, by ITU-R BT.601
+
 
 @dataclass(frozen=True, eq=False)
 class Page:

@@ -1,7 +1,7 @@
 """`filter2d`: checks its arguments, and picks the cheapest way to apply the kernel."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -106,5 +106,11 @@ def _method(
         return partial(fourier.correlate, kernel.astype(precision))
     if source == np.uint8 and result.kind != "f" and (found := fixed_point(kernel)):
         integers, shift = found  # twice as many of these fit in a vector
-        return ArrayProgram(partial(filtering.correlate, shift=shift), integers)
+        return ArrayProgram(_shifted(shift), integers)
     return ArrayProgram(filtering.correlate, kernel.astype(precision))
+
+
+@cache
+def _shifted(shift: int) -> Callable[..., None]:
+    """Plans are cached by their function, so kernels with one shift must share it."""
+    return partial(filtering.correlate, shift=shift)

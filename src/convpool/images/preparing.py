@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyvips
 
-from convpool.imagefiles import Page, white
+from convpool.imagefiles import LUMA, Page, white
 from convpool.imagefiles.read import MOST_BYTES
 from convpool.images.filtering import precision_for
-
-LUMA = [[0.299, 0.587, 0.114]]  # by ITU-R BT.601, as in OpenCV and Pillow
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def to_grey(page: Page) -> Page:
         return page
     if channels != 3:
         raise ValueError(f"--gray needs red, green and blue, not {channels} channels")
-    grey = _as_pixels(_as_floats(page.colour).recomb(LUMA), page.colour.dtype)
+    grey = _as_pixels(_as_floats(page.colour).recomb([list(LUMA)]), page.colour.dtype)
     metadata = {name: value for name, value in page.metadata.items() if name != "icc-profile-data"}
     return Page(grey, page.alpha, metadata)
 

@@ -29,7 +29,7 @@ def apply(step: Pass, *tensors: Any) -> Tensors:
         return Transformed.apply(step.recording(compact=False), *tensors)
     if not needs_grad(tensors):
         return _compute(step, tensors)
-    layouts = ordinary_layouts(tensors, step.algorithm == TRITON and tensors[0].is_cuda)
+    layouts = _layouts_for(step, tensors)
     if layouts is None:
         return call_registered(step.recording(compact=False), tensors)
     step = step.recording(compact=True)
@@ -54,8 +54,13 @@ def ordinary_layouts(tensors: Tensors, cuda: bool = False) -> Layouts | None:
     return None if _len_torch_dispatch_stack() else layouts_of(tensors, cuda)
 
 
+def _layouts_for(step: Pass, tensors: Tensors) -> Layouts | None:
+    """Only a Triton pass may be handed a GPU's memory."""
+    return ordinary_layouts(tensors, step.algorithm == TRITON and tensors[0].is_cuda)
+
+
 def _compute(step: Pass, tensors: Tensors) -> Tensors:
-    layouts = ordinary_layouts(tensors, step.algorithm == TRITON and tensors[0].is_cuda)
+    layouts = _layouts_for(step, tensors)
     if layouts is None:
         return call_registered(step, tensors)
     return launcher(step, layouts, torch.get_num_threads())(tensors)

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from convpool.files import atomic_path
+from convpool.figures import save_figure
 from convpool.training.trainer import Epoch
 
 
@@ -31,5 +31,4 @@ def save_curves(history: Sequence[Epoch], path: Path, title: str) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
         axes.legend(title="last epoch")
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=150)
+    save_figure(figure, path, dpi=150)

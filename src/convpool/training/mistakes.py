@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import PercentFormatter
 
-from convpool.files import atomic_path
+from convpool.figures import save_figure
 from convpool.training.data import Dataset
 from convpool.training.trainer import Guesses
 
@@ -119,5 +119,4 @@ def _figure(path: Path, size: tuple[float, float], layout: str = "none") -> Iter
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=size, layout=layout)  # type: ignore[arg-type]
         yield figure
-        with atomic_path(path) as temporary:
-            figure.savefig(temporary, dpi=120)
+        save_figure(figure, path, dpi=120)

@@ -13,7 +13,6 @@ from convpool.training.data import Preprocessing
 
 Size = tuple[int, int]  # height, width
 
-LUMA = (0.299, 0.587, 0.114)  # red, green and blue's shares of grey, by ITU-R BT.601
 # Each reader holds a whole decoded image.
 READERS = min(8, os.cpu_count() or 1)
 
@@ -74,6 +73,8 @@ def to_bytes(image: np.ndarray, form: Preprocessing) -> np.ndarray:
     if image.dtype != np.uint8:
         image = 255 * ((image - form.black) / (form.white - form.black)).clip(0, 1)
     if len(image) > form.channels:
+        from convpool.imagefiles import LUMA  # late, as above
+
         image = np.tensordot(LUMA, image, axes=1)
     return np.broadcast_to(image.round(), form.shape).astype(np.uint8)
 
