@@ -1,10 +1,27 @@
+import operator
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convpool.cpu.copying import copy
-from convpool.simd import Lanes, Recorder, cover, kernel, loop, only_if, run, runs, tiles
+from convpool.cpu.elementwise import apply
+from convpool.simd import (
+    Lanes,
+    Recorder,
+    cover,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    only_if,
+    repeat,
+    run,
+    runs,
+    tiles,
+)
 
 FLOAT = np.dtype(np.float32)
 
@@ -85,3 +102,59 @@ def test_copy_transposes(shape, order, dtype):
 def test_floats_are_rounded_and_saturated(dtype, expected):
     x = np.array([-np.inf, -40, 0.5, 1.5, 2.5, 300, 1e20, np.nan], FLOAT)
     assert copied(x, dtype).tolist() == expected
+
+
+def applied(function, dtype, *arrays):
+    out = np.empty(len(arrays[0]), dtype)
+    with Recorder(1) as recorder:
+        apply(function, *(argument(recorder, array, "v") for array in (out, *arrays)))
+        recorder.program()(*(array.ctypes.data for array in (out, *arrays)))
+    return out
+
+
+@pytest.mark.parametrize("count", [15, 64, 600])
+def test_a_step_takes_any_number_of_operands(count):
+    terms = np.arange(count * 5, dtype=FLOAT).reshape(count, 5)
+    assert (applied(lambda *x: sum(x), FLOAT, *terms) == terms.sum(0)).all()
+
+
+def test_loops_nested_too_deep_are_refused_when_they_are_recorded():
+    with Recorder(1), pytest.raises(OverflowError, match="65 counters"), ExitStack() as loops:
+        for _ in range(40):
+            loops.enter_context(repeat([2, 2, 2]))
+
+
+OPERATIONS = {
+    "maximum": (maximum, np.maximum),
+    "minimum": (minimum, np.minimum),
+    "comparisons": 2 * [lambda a, b: ((a < b) & (a <= 100)) | ((a > b) & (b >= 100))],
+    "shift": 2 * [lambda a, b: a >> 3],
+    "division": 2 * [lambda a, b: a // 7],
+    "negation": 2 * [lambda a, b: -a],
+    "inversion": 2 * [lambda a, b: ~a],
+    "absolute": 2 * [lambda a, b: abs(a)],
+}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint64, np.int32])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_integers_behave_as_numpys_do(name, dtype):
+    ours, theirs = OPERATIONS[name]
+    limits = np.iinfo(dtype)
+    a, b = np.random.default_rng(0).integers(limits.min, limits.max, (2, 64), dtype)
+    assert (applied(ours, dtype, a, b) == theirs(a, b)).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "dtypes", "error", "message"),
+    [
+        (operator.add, "ee", TypeError, "not float16"),
+        (operator.add, "iI", TypeError, "int32 and uint32 do not mix"),
+        (operator.truediv, "ii", TypeError, "fdiv is not an operation on int32"),
+        (lambda x: maximum(x, 300), "B", OverflowError, "uint8 cannot hold 300"),
+        (lambda x: x * 0.5, "i", OverflowError, "int32 cannot hold 0.5"),
+    ],
+)
+def test_what_has_no_instruction_is_refused(function, dtypes, error, message):
+    with pytest.raises(error, match=message):
+        applied(function, dtypes[0], *(np.ones(4, dtype) for dtype in dtypes))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -58,12 +59,13 @@ def write(body: Body, arguments: int, machine: Machine) -> str:
     )
 
 
-def _optimise(text: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def _optimise(
+    text: str, machine: Machine, context: llvm.ContextRef
+) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     target = llvm.Target.from_triple(machine.triple).create_target_machine(
         machine.cpu, machine.features, opt=2, jit=True
     )
-    # A context of its own lets all of a kernel's memory go when the kernel does.
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     # Kernels are vectorised and unrolled as written, so a few tidying passes are all they need.
     passes = llvm.create_new_module_pass_manager()
@@ -90,9 +92,10 @@ def _in_written_order() -> Iterator[None]:
 
 def assembly(text: str, machine: Machine) -> str:
     """The instructions that `text` becomes, on this processor or on another."""
-    with _in_written_order():
-        module, target = _optimise(text, machine)
-        return str(target.emit_assembly(module))
+    with _in_written_order(), llvm.create_context() as context:
+        module, target = _optimise(text, machine, context)
+        with module:
+            return str(target.emit_assembly(module))
 
 
 class Code:
@@ -101,6 +104,15 @@ class Code:
     def __init__(self, body: Body, arguments: int, machine: Machine) -> None:
         self.text = write(body, arguments, machine)
         with _in_written_order():
-            self._engine = llvm.create_mcjit_compiler(*_optimise(self.text, machine))
-            self._engine.finalize_object()
-            self.address: int = self._engine.get_function_address("run")
+            # A context of its own lets all of a kernel's memory go when the kernel does.
+            context = llvm.create_context()
+            engine = llvm.create_mcjit_compiler(*_optimise(self.text, machine, context))
+            weakref.finalize(self, _dispose, engine, context).atexit = False
+            engine.finalize_object()
+            self.address: int = engine.get_function_address("run")
+
+
+def _dispose(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
+    """The garbage collector would close them in any order, and an engine needs its context."""
+    engine.close()
+    context.close()

@@ -1,6 +1,7 @@
 """`@kernel` makes a function that emits vector code callable on views."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -98,5 +99,5 @@ def _compile(
 
 def _words(address: Value) -> Callable[[], Value]:
     """A function that loads the next word from `address` each time it is called."""
-    words, places = Array.at_address(address, INT), iter(range(1 << 16))
+    words, places = Array.at_address(address, INT), itertools.count()
     return lambda: words[next(places)]

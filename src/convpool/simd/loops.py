@@ -56,6 +56,11 @@ def repeat(counts: Sequence[int], parallel: bool = False) -> Iterator[list[Posit
     limits = program.table("i", np.array([0, *moving]))
 
     slot = program.track.counters_used
+    if slot + 1 + len(moving) > program.counters.buffer.length:
+        raise OverflowError(
+            f"loops nested this deep need {slot + 1 + len(moving)} counters, "
+            f"and a program has {program.counters.buffer.length}"
+        )
     state = program.counters.part("i", slot, 1 + len(moving))  # turns left, then the counters
     counters = (Moving(0, ((Counter(slot + 1 + i, n), 1),)) for i, n in enumerate(moving))
     again = _advance.step(state, limits) if turns > 1 else None

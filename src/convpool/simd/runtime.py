@@ -8,46 +8,42 @@ A program is a tape of 64-bit words:
     operand  region, offset in bytes, number of terms, then (counter, bytes) for each term
 
 Every worker walks all the steps of a stage. Loops are steps too: small kernels that advance
-the counters and return whether to jump back.
+the counters and return whether to jump back. A worker's private bytes begin with its counters,
+and end with room for the addresses of a step's operands, however many those are.
 """
 
 import ctypes
 import functools
 import struct
-import sys
-import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-import torch
 
 from convpool.simd.arrays import Array
 from convpool.simd.compiler import Code, call
 from convpool.simd.control import Variable, as_long_as, loop, when
 from convpool.simd.machine import host
-from convpool.simd.values import INT, Value, constant, select
+from convpool.simd.scratch import scratch_for
+from convpool.simd.threads import parallel_for_address
+from convpool.simd.values import BOOL, INT, Value, constant, select
 
 ABSOLUTE, SCRATCH, FIRST_ARGUMENT = range(3)  # the regions that an operand can lie in
 MOST_COUNTERS = 64  # they open each worker's scratch
 ALARM = MOST_COUNTERS - 1  # the first worker's last counter, which all may set
-MOST_OPERANDS = 16
-PAGE = 4096
-LARGEST_KEPT_SCRATCH = 1 << 30
 
 
 def _work(first_worker: Value, end_worker: Value, job_address: Value) -> None:
     """What one thread does in one stage."""
     job = Array.at_address(job_address, INT)
     tape, regions = Array.at_address(job[0], INT), Array.at_address(job[1], INT)
-    pointers = Array.on_stack(MOST_OPERANDS, INT)
     with loop(end_worker, start=first_worker) as worker:
         counters = Array.at_address(regions[SCRATCH] + worker * tape[0], INT)
         counters[0] = worker
+        private_end = Array.at_address(counters.address + tape[0], INT)
         place = Variable(job[2])
         with as_long_as(lambda: place.value < job[3]):
             step = tape.shift(place.value)
-            word = Variable(4)
+            word, pointers = Variable(4), private_end.shift(-step[3])
             with loop(step[3]) as i:
                 operand = step.shift(word.value)
                 pointers[i] = _address(operand, regions, counters)
@@ -70,19 +66,15 @@ def _launch(work: Code, tape_address: Value, regions_address: Value) -> Value:
     tape, job = Array.at_address(tape_address, INT), Array.on_stack(4, INT)
     job[0], job[1] = tape_address, regions_address
     zero, one, function = constant(0), constant(1), constant(work.address)
+    parallel_for = parallel_for_address()
     with loop(tape[1]) as stage:
         workers, job[2], job[3] = (tape[2 + 3 * stage + i] for i in range(3))
-        with when(workers > 1):
-            call(constant(_torch_parallel_for()), [zero, workers, one, function, job.address])
-        with when(workers <= 1):
-            call(function, [zero, one, job.address])
+        in_parallel = workers > 1 if parallel_for else constant(False, BOOL)
+        with when(in_parallel):
+            call(constant(parallel_for or 0), [zero, workers, one, function, job.address])
+        with when(~in_parallel):
+            call(function, [zero, workers, job.address])
     return counters[ALARM] > 0
-
-
-def _torch_parallel_for() -> int:
-    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-    library = Path(torch.__file__).parent / "lib" / names.get(sys.platform, "libtorch_cpu.so")
-    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
 
 
 @functools.cache
@@ -96,21 +88,6 @@ def _launcher() -> tuple[Callable[[int, bytes], bool], list[Code]]:
     ]
 
 
-class _Scratch(threading.local):
-    """Each Python thread keeps its scratch memory, because fresh pages cost more than a kernel."""
-
-    held: tuple[int, int, np.ndarray | None] = 0, 0, None
-
-
-def _allocate(size: int) -> tuple[int, int, np.ndarray]:
-    """The size, an address on a page's edge, and the array that owns the memory."""
-    memory = np.empty(size + PAGE, np.uint8)
-    return size, -(-memory.ctypes.data // PAGE) * PAGE, memory
-
-
-_scratch = _Scratch()
-
-
 class Program:
     """Call it with the address of each argument. Any number of threads may do so at once."""
 
@@ -120,6 +97,7 @@ class Program:
 
     def __init__(self, tape: list[int], arguments: int, scratch_bytes: int, needs: list) -> None:
         self.scratch_bytes = scratch_bytes
+        self._scratch = scratch_for(scratch_bytes)
         self._tape = np.array(tape, np.int64)
         self._tape_address = self._tape.ctypes.data
         self._regions = struct.Struct(f"{FIRST_ARGUMENT + arguments}Q").pack
@@ -128,10 +106,6 @@ class Program:
         self.needs = needs + launcher_code
 
     def __call__(self, *addresses: int) -> None:
-        size, address, _ = _scratch.held
-        if size < self.scratch_bytes:
-            size, address, _ = held = _allocate(self.scratch_bytes)
-            if size <= LARGEST_KEPT_SCRATCH:
-                _scratch.held = held
+        address, _owner = self._scratch.memory
         if self._launch(self._tape_address, self._regions(0, address, *addresses)):
             self.fallback()(*addresses)

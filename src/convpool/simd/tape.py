@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from convpool.simd.compiler import Code
-from convpool.simd.runtime import PAGE, SCRATCH, Program
+from convpool.simd.runtime import SCRATCH, Program
+from convpool.simd.scratch import PAGE
+from convpool.simd.values import INT
 from convpool.simd.views import Buffer, Moving, View, round_up
 
 PRIVATE, SHARED = -1, -2  # the parts of SCRATCH: each worker's own, and then what they share
@@ -40,7 +42,8 @@ class Stage(NamedTuple):
 
 
 def assemble(stages: list[Stage], arguments: int, workers: int, private_bytes: int) -> Program:
-    private_bytes = round_up(private_bytes, PAGE)
+    operands = max((len(s.operands) for stage in stages for s in stage.block.steps()), default=0)
+    private_bytes = round_up(private_bytes + operands * INT.itemsize, PAGE)
     end = _place_shared(stages, start=private_bytes * workers)
     tape = [private_bytes, len(stages), *[0, 0, 0] * len(stages)]
     needs: dict[int, object] = {}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 INT, BOOL = np.dtype(np.int64), np.dtype(np.bool_)
+_ELEMENTS = {BOOL: "i1", np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 
 
 class Type(NamedTuple):
@@ -18,9 +19,11 @@ class Type(NamedTuple):
 
     @property
     def element(self) -> str:
-        if self.dtype.kind == "f":
-            return "float" if self.dtype.itemsize == 4 else "double"
-        return "i1" if self.dtype == BOOL else f"i{8 * self.dtype.itemsize}"
+        if self.dtype.kind in "iu":
+            return f"i{8 * self.dtype.itemsize}"
+        if self.dtype not in _ELEMENTS:
+            raise TypeError(f"kernels compute in integers, float32 and float64, not {self.dtype}")
+        return _ELEMENTS[self.dtype]
 
     @property
     def suffix(self) -> str:
@@ -81,9 +84,12 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("this value is known only at run time: use `when` or `select`, not `if`")
 
-    def _combine(self, other: Number, for_floats: str, for_integers: str) -> Value:
+    def _combine(self, other: Number, floats: str, signed: str, unsigned: str = "") -> Value:
+        """LLVM's integers have no sign: it is the instruction that reads them one way or other."""
         a, b = _alike(self, other)
-        operation = for_floats if a.type.dtype.kind == "f" else for_integers
+        operation = {"f": floats, "i": signed}.get(a.type.dtype.kind, unsigned or signed)
+        if not operation:
+            raise TypeError(f"{floats or signed} is not an operation on {a.type.dtype}")
         result = Type(BOOL, a.type.lanes) if "cmp" in operation else a.type
         return Value(result, instruction(f"{operation} {a}, {b.name}"))
 
@@ -113,19 +119,26 @@ class Value:
         return like(self, other) / self
 
     def __floordiv__(self, other: Number) -> Value:
-        return self._combine(other, "", "udiv")
+        """For a positive divisor. Rounds down, as Python does."""
+        if self.type.dtype.kind != "i":
+            return self._combine(other, "", "udiv")
+        # a // b == ~(~a // b), so a negative number is inverted before and after.
+        signs = self >> (8 * self.type.dtype.itemsize - 1)
+        return (self ^ signs)._combine(other, "", "udiv") ^ signs
 
     def __neg__(self) -> Value:
-        return Value(self.type, instruction(f"fneg {self}"))
+        is_float = self.type.dtype.kind == "f"
+        return Value(self.type, instruction(f"fneg {self}")) if is_float else 0 - self
 
     def __abs__(self) -> Value:
-        return intrinsic("fabs", self)
+        is_float = self.type.dtype.kind == "f"
+        return intrinsic("fabs", self) if is_float else select(self < 0, -self, self)
 
     def __lshift__(self, other: Number) -> Value:
         return self._combine(other, "", "shl")
 
     def __rshift__(self, other: Number) -> Value:
-        return self._combine(other, "", "ashr")
+        return self._combine(other, "", "ashr", "lshr")
 
     def __and__(self, other: Number) -> Value:
         return self._combine(other, "", "and")
@@ -133,20 +146,23 @@ class Value:
     def __or__(self, other: Number) -> Value:
         return self._combine(other, "", "or")
 
+    def __xor__(self, other: Number) -> Value:
+        return self._combine(other, "", "xor")
+
     def __invert__(self) -> Value:
-        return self._combine(1, "", "xor")
+        return self ^ int(~self.type.dtype.type(0))
 
     def __lt__(self, other: Number) -> Value:
-        return self._combine(other, "fcmp olt", "icmp slt")
+        return self._combine(other, "fcmp olt", "icmp slt", "icmp ult")
 
     def __le__(self, other: Number) -> Value:
-        return self._combine(other, "fcmp ole", "icmp sle")
+        return self._combine(other, "fcmp ole", "icmp sle", "icmp ule")
 
     def __gt__(self, other: Number) -> Value:
-        return self._combine(other, "fcmp ogt", "icmp sgt")
+        return self._combine(other, "fcmp ogt", "icmp sgt", "icmp ugt")
 
     def __ge__(self, other: Number) -> Value:
-        return self._combine(other, "fcmp oge", "icmp sge")
+        return self._combine(other, "fcmp oge", "icmp sge", "icmp uge")
 
     def equals(self, other: Number) -> Value:
         return self._combine(other, "fcmp oeq", "icmp eq")
@@ -171,6 +187,8 @@ class Value:
         wider = dtype.itemsize > own.itemsize
         if own == dtype:
             return self
+        if dtype == BOOL:
+            return ~self.equals(0)
         if own.kind == dtype.kind == "f":
             return self._cast("fpext" if wider else "fptrunc", dtype)
         if dtype.kind == "f":
@@ -198,8 +216,10 @@ Number = Value | int | float
 def constant(number: float, dtype: np.dtype = INT, lanes: int = 0) -> Value:
     if dtype.kind == "f":
         text = "0x" + struct.pack(">d", dtype.type(number)).hex()
-    else:
+    elif np.array(number).astype(dtype).item() == number:
         text = str(int(number))
+    else:
+        raise OverflowError(f"{dtype} cannot hold {number}")
     return Value(Type(dtype, lanes), f"splat ({Type(dtype)} {text})" if lanes else text)
 
 
@@ -212,6 +232,9 @@ def like(model: Value, number: Number) -> Value:
 
 def _alike(*numbers: Number) -> list[Value]:
     values = [number for number in numbers if isinstance(number, Value)] or [constant(0)]
+    first, last = values[0].type.dtype, values[-1].type.dtype
+    if first != last:
+        raise TypeError(f"{first} and {last} do not mix: convert one of them with `to`")
     widest = max(values, key=lambda value: value.type.lanes)
     return [like(widest, number) for number in numbers]
 
@@ -226,8 +249,8 @@ def intrinsic(name: str, *operands: Number) -> Value:
 
 
 def fma(a: Number, b: Number, c: Number) -> Value:
-    """a × b + c, in one instruction and with one rounding."""
-    return intrinsic("fma", a, b, c)
+    """a × b + c: one instruction with one rounding or, on a processor that has none, two."""
+    return intrinsic("fmuladd", a, b, c)
 
 
 def select(condition: Value, if_true: Number, if_false: Number) -> Value:

@@ -38,7 +38,8 @@ def _reduce(x: Value, scale: float) -> tuple[Value, Value, Value]:
     # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the last bits as an exponent.
     magic, step = 1.5 * 2**23 + 127, math.log(2) / scale
     shifted = fma(x, 1 / step, magic)
-    n, rounded_step = shifted - magic, float(np.float32(step))
+    # 355/512 is near ln 2 and has few bits, so its multiples are exact even without an FMA.
+    n, rounded_step = shifted - magic, 355 / 512 / scale
     r = fma(n, rounded_step - step, fma(n, -rounded_step, x))
     power = (shifted.reinterpret(np.dtype(np.int32)) << 23).reinterpret(x.type.dtype)
     return power, r, _polynomial(r, [c * scale ** (k + 1) for k, c in enumerate(EXP_SERIES)])
@@ -99,7 +100,7 @@ def gate(activation: Activation, seen: Value, dy: Value) -> Value:
         case "relu":
             return select(seen <= 0, 0, dy)
         case "clamp":
-            return select((seen <= activation.low) | (seen >= activation.high), 0, dy)
+            return select((seen > activation.low) & (seen < activation.high), dy, 0)
         case "sigmoid":
             return dy * (1.0 - seen) * seen
         case "tanh":
