@@ -1,12 +1,12 @@
 """Which cells each pooling window holds along one axis, and which windows hold each cell.
 
-Padding, dilation, `ceil_mode` and adaptive windows all end here, as short lists: the pooling
+Padding, dilation, `ceil_mode` and adaptive windows all end here, as ranges: the pooling
 kernels only follow them. The backward pass follows the same links the other way.
 """
 
 from __future__ import annotations
 
-import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,27 +15,40 @@ import numpy as np
 from convpool.cpu.axes import ceil_div
 from convpool.cpu.pool_kernels import Pattern
 from convpool.geometry import AdaptiveAxis, Axis
-from convpool.simd import Position, Span, View, extremes, recorder
-
-Lists = list[list[tuple[int, int]]]  # for each target, the position and code of each source
+from convpool.simd import INT, Position, Span, View, extremes, recorder
 
 # Beyond these, compiled-in links would make more code than they save time.
 MOST_PATTERN_LINKS, LONGEST_PERIOD = 16, 4
+
+
+class Sources(NamedTuple):
+    """What one target is linked to. Being a range, a huge window costs no more than a small one."""
+
+    positions: range
+    first_code: int = 0
+    code_step: int = 0
+
+    def links(self) -> tuple[tuple[int, int], ...]:
+        """The position and the code of each."""
+        codes = (self.first_code + i * self.code_step for i in range(len(self.positions)))
+        return tuple(zip(self.positions, codes, strict=True))
+
+    def counted_from(self, origin: int) -> Sources:
+        old = self.positions
+        return self._replace(positions=range(old.start - origin, old.stop - origin, old.step))
 
 
 class Piece(NamedTuple):
     """Some targets of a tile, with their links. Positions count from the tile's corner."""
 
     first: int
-    lists: Lists
+    sources: list[Sources]
     pattern: Pattern | None = None
 
-    def tables(self) -> tuple[View, View]:
-        """Target t has the links `entries[ends[t, 0] : ends[t, 1]]`."""
-        entries = [entry for found in self.lists for entry in found] or [(0, 0)]
-        ends = list(itertools.accumulate(map(len, self.lists), initial=0))
-        table = recorder().table
-        return table("tx", np.column_stack([ends[:-1], ends[1:]])), table("ex", np.array(entries))
+    def table(self, axis: str) -> View:
+        """A row for each target, with the columns that `pool_kernels` names."""
+        rows = [(len(at), at.start, at.step, code, step) for at, code, step in self.sources]
+        return recorder().table(axis + "x", np.array(rows, INT))
 
 
 class Linked(NamedTuple):
@@ -44,7 +57,7 @@ class Linked(NamedTuple):
 
 
 # The links along an axis that a pass does not pool.
-UNPOOLED = Linked(Span(0, 1), [Piece(0, [[(0, 0)]], Pattern((((0, 0),),), 1))])
+UNPOOLED = Linked(Span(0, 1), [Piece(0, [Sources(range(1))], Pattern((((0, 0),),), 1))])
 
 
 @dataclass(frozen=True)
@@ -91,64 +104,74 @@ class Links:
 
     def link(self, targets: Span) -> Linked:
         first = extremes(targets.start)[0]
-        lists = self._lists(range(first, first + targets.size))
-        low = min((found[0][0] for found in lists if found), default=0)
-        high = max((found[-1][0] for found in lists if found), default=0)
-        lists = [[(source - low, code) for source, code in found] for found in lists]
+        find = self._windows_holding if self.backward else self._cells_of
+        sources = [find(target) for target in range(first, first + targets.size)]
+        linked = [each.positions for each in sources if each.positions]
+        low = min((positions[0] for positions in linked), default=0)
+        high = max((positions[-1] for positions in linked), default=0)
 
         start: Position = low
-        if isinstance(self.axis, Axis) and any(lists):
+        if isinstance(self.axis, Axis) and linked:
             start = (targets.start + -first) // self.period * self._source_step + low
-        return Linked(Span(start, high - low + 1), self._pieces(first, lists))
+        pieces = self._pieces(first, [each.counted_from(low) for each in sources])
+        return Linked(Span(start, high - low + 1), pieces)
 
     @property
     def _source_step(self) -> int:
         return 1 if self.backward or not isinstance(self.axis, Axis) else self.axis.stride
 
-    def _pieces(self, first: int, lists: Lists) -> list[Piece]:
+    def _pieces(self, first: int, sources: list[Sources]) -> list[Piece]:
         """Set the interior, where the links repeat, apart from the edges."""
         begin = max(self.interior.start - first, 0)
-        periods = (min(self.interior.stop - first, len(lists)) - begin) // self.period
-        end, repeating = begin + periods * self.period, lists[begin : begin + self.period]
-        count = sum(map(len, repeating))
+        periods = (min(self.interior.stop - first, len(sources)) - begin) // self.period
+        end, repeating = begin + periods * self.period, sources[begin : begin + self.period]
+        count = sum(len(each.positions) for each in repeating)
         if periods < 1 or self.period > LONGEST_PERIOD or not 0 < count <= MOST_PATTERN_LINKS:
-            return [Piece(0, lists)]
-        pattern = Pattern(tuple(map(tuple, repeating)), self._source_step)
+            return [Piece(0, sources)]
+        pattern = Pattern(tuple(each.links() for each in repeating), self._source_step)
         pieces = (
-            Piece(0, lists[:begin]),
-            Piece(begin, lists[begin:end], pattern),
-            Piece(end, lists[end:]),
+            Piece(0, sources[:begin]),
+            Piece(begin, sources[begin:end], pattern),
+            Piece(end, sources[end:]),
         )
-        return [piece for piece in pieces if piece.lists]
+        return [piece for piece in pieces if piece.sources]
 
-    def _lists(self, targets: range) -> Lists:
-        if not self.backward:
-            return [self._cells(output) for output in targets]
-        lists: Lists = [[] for _ in targets]
-        for output in self._outputs_near(targets):
-            for cell, code in self._cells(output):
-                if cell in targets:
-                    lists[cell - targets.start].append((output, code))
-        return lists
+    def _cells_of(self, output: int) -> Sources:
+        cells = _within(self.axis.window(output), range(self.axis.size))
+        return self._with_codes(cells, [self._code(output, cell) for cell in cells[:2]])
 
-    def _cells(self, output: int) -> list[tuple[int, int]]:
-        """A window's real cells, each with its code."""
-        size, step = self.axis.size, self.code_step
-        taps = enumerate(self.axis.window(output))
-        return [
-            (cell, (cell if self.absolute else tap) * step)
-            for tap, cell in taps
-            if 0 <= cell < size
-        ]
+    def _windows_holding(self, cell: int) -> Sources:
+        outputs = _outputs_over(self.axis, cell)
+        return self._with_codes(outputs, [self._code(output, cell) for output in outputs[:2]])
 
-    def _outputs_near(self, cells: range) -> range:
-        axis = self.axis
-        if isinstance(axis, Axis):
-            first = (cells.start + axis.low - axis.span) // axis.stride
-            last = (cells.stop + axis.low) // axis.stride
-        else:
-            first, last = (cell * axis.outputs // axis.size for cell in (cells.start, cells.stop))
-        return range(max(first, 0), min(last + 1, axis.outputs))
+    def _code(self, output: int, cell: int) -> int:
+        return (cell if self.absolute else self.axis.window(output).index(cell)) * self.code_step
+
+    @staticmethod
+    def _with_codes(positions: range, first_two: list[int]) -> Sources:
+        if not positions:
+            return Sources(range(0))
+        return Sources(positions, first_two[0], first_two[-1] - first_two[0])
+
+
+def _within(cells: range, bounds: range) -> range:
+    first, end = (ceil_div(edge - cells.start, cells.step) for edge in (bounds.start, bounds.stop))
+    return cells[max(first, 0) : max(end, 0)]
+
+
+def _outputs_over(axis: Axis | AdaptiveAxis, cell: int) -> range:
+    """The windows that hold a cell."""
+    if isinstance(axis, AdaptiveAxis):
+        first = cell * axis.outputs // axis.size
+        return range(first, ceil_div((cell + 1) * axis.outputs, axis.size))
+    # Solve  output × stride + tap × dilation == place  in whole numbers.
+    place, common = cell + axis.low, math.gcd(axis.stride, axis.dilation)
+    if place % common:
+        return range(0)
+    step = axis.dilation // common
+    first = place // common * pow(axis.stride // common, -1, step) % step
+    near = range((place - axis.span) // axis.stride + 1, place // axis.stride + 1)
+    return _within(range(first, axis.outputs, step), near)
 
 
 def longest_span(axis: Axis | AdaptiveAxis) -> int:
@@ -168,4 +191,4 @@ def counts(axis: Axis | AdaptiveAxis, outputs: Span, include_padding: bool) -> n
         counted = range(-axis.low, axis.size + axis.high)
     first = extremes(outputs.start)[0]
     windows = map(axis.window, range(first, first + outputs.size))
-    return np.array([sum(cell in counted for cell in window) for window in windows])
+    return np.array([len(_within(window, counted)) for window in windows])

@@ -7,6 +7,7 @@ edges the links repeat, and are compiled in as a `Pattern`; elsewhere they are r
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +24,13 @@ from convpool.simd import (
     kernel,
     like,
     loop,
+    maximum,
     select,
-    when,
 )
 
 # Targets lie along h and w, and their sources along H and W. Both have planes along a and v.
-TABLES = "hx ex wx fx"
+TABLES = "hx wx"
+COUNT, FIRST, STEP, FIRST_CODE, CODE_STEP = range(5)  # the columns (x) of those tables
 
 
 class Pattern(NamedTuple):
@@ -87,20 +89,25 @@ def _from_patterns(
 def _from_tables(
     a: Number, h: Number, w: Number, *tables: Array
 ) -> Iterator[tuple[tuple[Number, Number, Number], Number]]:
-    row_ends, rows, column_ends, columns = tables
-    first_column, end_column = column_ends[w, 0], column_ends[w, 1]
-    with loop(row_ends[h, 1], start=row_ends[h, 0]) as i:
-        row, row_code = rows[i, 0], rows[i, 1]
-        with loop(end_column, start=first_column) as j:
-            yield (a, row, columns[j, 0]), row_code + columns[j, 1]
+    rows, columns = tables
+    down, across = ([row[0, x] for x in range(5)] for row in (rows.from_(h), columns.from_(w)))
+    with _each_link(down) as (row, row_code), _each_link(across) as (column, column_code):
+        yield (a, row, column), row_code + column_code
 
 
-def _first_code(h: Number, w: Number, *tables: Array) -> Number:
-    row_ends, rows, column_ends, columns = tables
-    code = Variable(-1)  # for a window without a real cell
-    with when((row_ends[h, 0] < row_ends[h, 1]) & (column_ends[w, 0] < column_ends[w, 1])):
-        code.value = rows[row_ends[h, 0], 1] + columns[column_ends[w, 0], 1]
-    return code.value
+@contextmanager
+def _each_link(links: list[Value]) -> Iterator[tuple[Value, Value]]:
+    position, code = Variable(links[FIRST]), Variable(links[FIRST_CODE])
+    with loop(links[COUNT]):
+        yield position.value, code.value
+        position.value += links[STEP]
+        # Where adaptive pooling enlarges, a cell is tap 1 of one window and tap 0 of several.
+        code.value = maximum(code.value + links[CODE_STEP], 0)
+
+
+def _first_code(h: Number, w: Number, rows: Array, columns: Array) -> Number:
+    has_a_cell = (rows[h, COUNT] > 0) & (columns[w, COUNT] > 0)
+    return select(has_a_cell, rows[h, FIRST_CODE] + columns[w, FIRST_CODE], -1)
 
 
 @kernel(f"ahwv aHWv ahwv {TABLES}", fixed="vx")

@@ -46,8 +46,8 @@ class Pass:
         pieces = ((links[axis] if axis in self.axes else UNPOOLED).pieces for axis in "hw")
         for rows, columns in itertools.product(*pieces):
             part = {
-                "h": Span(rows.first, len(rows.lists)),
-                "w": Span(columns.first, len(columns.lists)),
+                "h": Span(rows.first, len(rows.sources)),
+                "w": Span(columns.first, len(columns.sources)),
             }
             self._launch(out[part], x, extra and extra[part], rows, columns)
 
@@ -64,13 +64,7 @@ class Pass:
             part = {"H": _sources(rows, top), "W": _sources(columns, left)}
             x, extra = x[part], extra and extra[part]
         else:
-            (row_ends, row_links), (column_ends, column_links) = rows.tables(), columns.tables()
-            tables = [
-                row_ends.rename("t", "h"),
-                row_links,
-                column_ends.rename("t", "w"),
-                column_links.rename("e", "f"),
-            ]
+            tables = [rows.table("h"), columns.table("w")]
 
         length = out.shape["v"]
         width = fitting_width(length, full_width(out))
@@ -106,5 +100,5 @@ def _from_zero(pattern: Pattern) -> tuple[Pattern, int]:
 
 
 def _sources(piece: Piece, first: int) -> Span:
-    last = max(links[-1][0] for links in piece.lists[-LONGEST_PERIOD:] if links)
+    last = max(each.positions[-1] for each in piece.sources[-LONGEST_PERIOD:] if each.positions)
     return Span(first, last - first + 1)

@@ -31,6 +31,8 @@ def choices_layout(pool: Pooling, channels_last: bool, keep: str | None) -> tupl
     """The type and the number of the codes that max or min pooling keeps."""
     steps = _passes(pool, channels_last, keep, backward=False)
     codes = max(math.prod(most_taps(_axis(pool, axis)) for axis in step.axes) for step in steps)
+    if keep == "choices" and codes > 2**31:
+        raise ValueError(f"the gradient of pooling takes windows up to 2**31 long, not {codes}")
     dtype = INT if keep == "indices" else np.dtype(np.uint8 if codes <= 256 else np.int32)
     shapes = _choice_shapes(pool, steps, channels_last) if keep else []
     return dtype, sum(math.prod(shape.values()) for shape in shapes)
