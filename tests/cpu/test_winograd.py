@@ -8,7 +8,11 @@ import torch
 from kernel_harness import check_conv, expected_conv, random_3x3, run_conv
 
 import convpool
+from convpool.cpu import convolution
+from convpool.cpu.elementwise import fill
+from convpool.cpu.winograd import forward
 from convpool.geometry import Axis, Convolution
+from convpool.simd import only_if, runs, tiles
 
 ERROR = 2e-6
 AXIS = Axis(14, 3, low=1, high=1)
@@ -82,3 +86,59 @@ def test_it_is_the_default_for_wide_layers_and_can_be_turned_off():
     x, w = torch.empty(4, 64, 28, 28), torch.empty(64, 64, 3, 3)
     assert "Winograd" in str(convpool.plan(convpool.conv2d, x, w, padding=1))
     assert "Winograd" not in str(convpool.plan(convpool.conv2d, x, w, algorithm="direct"))
+
+
+def worst_error_beside_its_size(got, want):
+    """A result that is small by cancellation counts as a typical one of its plane."""
+    typical = want.abs().flatten(2).median(2).values[..., None, None]
+    return ((got - want).abs() / want.abs().maximum(typical)).max()
+
+
+@pytest.mark.parametrize("large", [[0], range(2, 32, 2)])
+def test_a_channel_in_large_units_does_not_hide_a_spike_in_another(large, machine):
+    x, w, bias, dy = operands()
+    x[:, large], w[:, large] = x[:, large] * 1e6, w[:, large] * 1e-6
+    x[0, 1, 6, 6] = 1e6
+    (y, *_), (expected, *_) = both(x, w, bias, dy)
+    assert worst_error_beside_its_size(y, expected) < 2e-5
+
+
+def test_a_spike_in_a_channel_of_small_units_is_found():
+    x, w, bias, dy = operands()
+    x[:, 1], w[:, 1] = x[:, 1] * 1e-6, w[:, 1] * 1e6
+    x[0, 1, 6, 6] = 1
+    (y, *_), (expected, *_) = both(x, w, bias, dy)
+    assert worst_error_beside_its_size(y, expected) < 2e-5
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_large_units_do_not_hide_a_spike_from_the_weight_gradient(side):
+    x, w, bias, dy = operands()
+    spoiled = (dy, x)[side]
+    spoiled[:, 0] *= 1e6
+    spoiled[0, 1, 0, 0] = 1e6
+    (_, _, dw, _), (_, _, expected, _) = both(x, w, bias, dy)
+    assert worst_error_beside_its_size(dw, expected) < 2e-5
+
+
+def test_huge_numbers_with_tiny_weights_do_not_overflow():
+    x, w, bias, dy = operands()
+    (y, *_), (expected, *_) = both(x * 5e37, w * 1e-30, bias, dy * 1e-9)
+    assert (y - expected).norm() < ERROR * expected.norm()
+
+
+def test_dead_and_sparse_channels_stay_on_winograds_path(monkeypatch):
+    x, w, bias, dy = operands()
+    x = (x - torch.linspace(0, 5, 32).view(-1, 1, 1)).relu()
+    x[:, 7], x[0, 7, 0] = 0, 1
+    # The direct path now shows, as NaN.
+    monkeypatch.setattr(forward, "_redo_directly", spoil_the_doubtful)
+    monkeypatch.setattr(convolution.weight_grad, "weight_grad", lambda p, *_: fill(p.w, math.nan))
+    for got, want in zip(*both(x, w, bias, dy), strict=True):
+        assert (got - want).norm() < ERROR * want.norm()
+
+
+def spoil_the_doubtful(target, source, w, start, flags, finish):
+    for patch in tiles({axis: runs(size, 1) for axis, size in flags.shape.items()}):
+        with only_if(flags[patch]):
+            fill(target, math.nan)

@@ -6,7 +6,7 @@ from convpool.cpu.elementwise import fill
 from convpool.cpu.product import panel_width
 from convpool.cpu.staging import is_fit, scratch_like
 from convpool.cpu.tiling import Sizes
-from convpool.simd import Tile, View, recorder, runs, tiles
+from convpool.simd import Span, Tile, View, recorder, runs, tiles
 
 
 def is_used_once(w: View, y: View, tile: Sizes) -> bool:
@@ -49,7 +49,11 @@ def pack(w: View, shared: bool = False, phased: bool = False) -> View:
     return packed
 
 
-def panels_of(packed: View, tile: Tile) -> View:
-    """The panels that hold a tile's output channels."""
+def panel_span(packed: View, tile: Tile) -> Tile:
+    """Which panels hold a tile's output channels."""
     width, (first, size) = packed.shape["k"], tile["k"]
-    return packed[{"g": tile["g"]}].part("p", first // width, ceil_div(size, width))
+    return {"g": tile["g"], "p": Span(first // width, ceil_div(size, width))}
+
+
+def panels_of(packed: View, tile: Tile) -> View:
+    return packed[panel_span(packed, tile)]

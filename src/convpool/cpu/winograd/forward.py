@@ -12,9 +12,9 @@ from convpool.cpu.problem import Problem
 from convpool.cpu.product import multiply, panel_width
 from convpool.cpu.staging import is_fit, scratch_like, staged_input
 from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
-from convpool.cpu.weights import allocate_panels, is_used_once, pack, panels_of
+from convpool.cpu.weights import allocate_panels, is_used_once, pack, panel_span
 from convpool.cpu.winograd import transforms
-from convpool.cpu.winograd.guard import doubtful_patches
+from convpool.cpu.winograd.guard import doubtful_patches, find_gains
 from convpool.cpu.winograd.patches import (
     CHAIN,
     POINTS,
@@ -31,6 +31,11 @@ from convpool.simd import Tile, View, only_if, recorder, round_up, runs, tiles
 class Weights(NamedTuple):
     plain: View  # for the patches that are computed directly
     points: View
+    gains: View  # for the guard
+
+    def part(self, tile: Tile) -> "Weights":
+        panels = panel_span(self.plain, tile)
+        return Weights(*(view[panels] for view in self))
 
 
 def convolve(problem: Problem, bias: View | None) -> None:
@@ -44,11 +49,11 @@ def convolve(problem: Problem, bias: View | None) -> None:
     for tile in tiles(problem.cuts(size, "k", "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and y.shape["g"] == 1):
             source, points = transformed_input(problem, tile)
-            flags = doubtful_patches(source, tile["h"].size, tile["w"].size)
         if shared:
-            weights = Weights(*(panels_of(view, tile) for view in shared))
+            weights = shared.part(tile)
         else:
             weights = _transform_weights(problem, w[{axis: tile[axis] for axis in "gk"}])
+        flags = doubtful_patches(source, weights.gains, tile["h"].size, tile["w"].size)
         start = bias and staged_input(bias[tile], "k", whole=True)
 
         target = y[whole_patches(tile)]
@@ -71,11 +76,13 @@ def _transform_weights(problem: Problem, w: View, shared: bool = False) -> Weigh
         taps = problem.sweeps[axis].phases[0].taps
         plain = plain.part(tap_axis, taps.start, 3, taps.step)
     points = allocate_panels(w, {**POINTS, "c": w.shape["c"]}, shared)
+    gains = recorder().allocate(w.dtype, {axis: plain.shape[axis] for axis in "gpc"}, shared)
     if shared:
         recorder().barrier()
     for panel in tiles({axis: runs(plain.shape[axis], 1) for axis in "gp"}, parallel=shared):
         transforms.transform(transforms.taps, points[panel], plain[panel], "pck")
-    return Weights(plain, points)
+        find_gains(gains[panel], plain[panel])
+    return Weights(plain, points, gains)
 
 
 def _multiply(points: View, weights: View, tile: Tile) -> View:

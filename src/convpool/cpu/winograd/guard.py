@@ -4,6 +4,9 @@ All 36 cells of a patch take part in each of its 16 outputs. Those outside an ou
 cancel, but only up to rounding: a NaN or a huge number does not, and zeros do not stay zeros. So we
 find the patches whose windows differ widely in magnitude, and compute those directly.
 
+Channels may be in different units, so a number's magnitude is what it can add to a sum: itself
+times the *gain* of its channel, the largest weight that it meets.
+
 Magnitudes are compared as the integers that have the same bits. These are ordered as the floats
 are, with infinity and then NaN on top, and their difference measures a ratio.
 """
@@ -14,7 +17,9 @@ from collections.abc import Callable
 import numpy as np
 
 from convpool.cpu.axes import fitting_width, full_width
+from convpool.cpu.elementwise import fill
 from convpool.simd import (
+    INT,
     Array,
     Lanes,
     Value,
@@ -34,38 +39,80 @@ from convpool.simd import (
 
 WIDEST_RATIO_BITS = 5  # windows in one patch may differ by a factor of 2⁵
 HEADROOM_BITS = 28  # transforms and sums must not overflow where the direct sum would not
+TRANSFORM_GROWTH = 256.0  # more than the transform of the inputs can multiply a number by
 
 
 def _bits(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"i{dtype.itemsize}")
 
 
+def _floats(magnitude: Value) -> np.finfo:
+    return np.finfo(f"f{magnitude.type.dtype.itemsize}")
+
+
+def _exponent(magnitude: Value) -> Value:
+    return (magnitude >> _floats(magnitude).nmant).to(INT)
+
+
+def _is_too_large(most: Value) -> Value:
+    return _exponent(most) >= 2 * _floats(most).maxexp - 1 - HEADROOM_BITS
+
+
 def _is_doubtful(least: Value, most: Value) -> Value:
-    floats = np.finfo(f"f{most.type.dtype.itemsize}")
-    infinity = (2 * floats.maxexp - 1) << floats.nmant
-    too_large = most >= infinity - (HEADROOM_BITS << floats.nmant)
-    too_wide = most - least > WIDEST_RATIO_BITS << floats.nmant
-    return too_large | too_wide | (least.equals(0) & (most > 0))
+    too_wide = most - least > WIDEST_RATIO_BITS << _floats(most).nmant
+    return _is_too_large(most) | too_wide | (least.equals(0) & (most > 0))
 
 
-@kernel("hw hwrv", fixed="v")
-def _magnitudes(out: Array, x: Array, *, width: int) -> None:
+def _magnitude(x: Value) -> Value:
+    return abs(x).reinterpret(_bits(x.type.dtype))
+
+
+def _taps(w: Array, c: Value, k: Lanes) -> list[Value]:
+    return [_magnitude(w[c, i, j, k]) for i in range(3) for j in range(3)]
+
+
+@kernel("c cijk", fixed="k")
+def _gains(out: Array, w: Array, *, width: int) -> None:
+    with loop(w.shape[0]) as c:
+        most = Variable(constant(0, _bits(w.dtype), width))
+        with cover(w.shape[3], width) as k:
+            most.value = maximum(_fold(maximum, _taps(w, c, Lanes(k, width))), most.value)
+        out[c] = reduce_lanes(maximum, most.value).reinterpret(w.dtype)
+
+
+def find_gains(gains: View, panels: View) -> None:
+    """The largest weight that each input channel meets, in each panel of output channels."""
+    run(_gains, gains, panels, width=full_width(panels))
+
+
+@kernel("c pc", fixed="c")
+def _over_panels(out: Array, gains: Array, *, width: int) -> None:
+    with cover(out.shape[0], width) as c:
+        most = Variable(constant(0, out.dtype, width))
+        with loop(gains.shape[0]) as p:
+            most.value = maximum(gains[p, Lanes(c, width)], most.value)
+        out[Lanes(c, width)] = most.value
+
+
+@kernel("hw hwc c", fixed="c")
+def _cell_magnitudes(out: Array, x: Array, gains: Array, *, width: int) -> None:
     with loop(x.shape[0]) as h, loop(x.shape[1]) as w:
         most = Variable(constant(0, out.dtype, width))
-        with loop(x.shape[2]) as r, cover(x.shape[3], width) as v:
-            most.value = maximum(
-                abs(x[h, w, r, Lanes(v, width)]).reinterpret(out.dtype), most.value
-            )
+        with cover(x.shape[2], width) as start:
+            c = Lanes(start, width)
+            # In this order, a number that overflows in the transform does so whatever its gain.
+            most.value = maximum(_magnitude(x[h, w, c] * TRANSFORM_GROWTH * gains[c]), most.value)
         out[h, w] = reduce_lanes(maximum, most.value)
 
 
-def _largest(x: View, rows: str, lanes: str) -> View:
-    """The largest magnitude over two axes of x, at each position along the others."""
-    shape = {axis: x.shape[axis] for axis in x.order if axis not in (rows, lanes, "w")}
-    out = recorder().allocate(_bits(x.dtype), {**shape, "w": x.shape["w"]})
-    width = fitting_width(x.shape[lanes], full_width(x))
-    run(_magnitudes, out, x.rename(rows + lanes, "rv"), width=width)
-    return out
+def _cells(source: View, gains: View) -> View:
+    """The largest magnitude among the channels of each cell."""
+    width = fitting_width(source.shape["c"], full_width(source))
+    largest = recorder().allocate(gains.dtype, {axis: gains.shape[axis] for axis in "gc"})
+    run(_over_panels, largest, gains, width=width)
+    cells = recorder().allocate(_bits(source.dtype), {axis: source.shape[axis] for axis in "nghw"})
+    run(_cell_magnitudes, cells, source, largest, width=width)
+    return cells
 
 
 @kernel("hw hwij hwIJ", fixed="jJ")
@@ -82,9 +129,9 @@ def _fold(function: Callable[[Value, Value], Value], values: list[Value]) -> Val
     return functools.reduce(function, values)
 
 
-def doubtful_patches(source: View, rows: int, columns: int) -> View:
+def doubtful_patches(source: View, gains: View, rows: int, columns: int) -> View:
     """A flag for each patch of a padded input tile, of which rows × columns outputs are wanted."""
-    cells = _largest(source, "r", "c").windows("h", "i", 6, 4).windows("w", "j", 6, 4)
+    cells = _cells(source, gains).windows("h", "i", 6, 4).windows("w", "j", 6, 4)
     # Outputs past the edge of the image see nothing but zeros, and must not count.
     unused = np.full(
         (4 * cells.shape["h"], 4 * cells.shape["w"]), np.iinfo(cells.dtype).max, cells.dtype
@@ -96,13 +143,50 @@ def doubtful_patches(source: View, rows: int, columns: int) -> View:
     return flags
 
 
-@kernel("x hw")
-def _flag_taps(flag: Array, magnitudes: Array) -> None:
-    taps = [magnitudes[i, j] for i in range(3) for j in range(3)]
-    with when(_is_doubtful(_fold(minimum, taps), _fold(maximum, taps))):
+@kernel("xc xk cijk", fixed="k")
+def _tap_extremes(by_c: Array, by_k: Array, dw: Array, *, width: int) -> None:
+    """Each kernel has a least tap and a largest (x). Keep the highest of both for each channel."""
+    with loop(dw.shape[0]) as c:
+        highest = [Variable(constant(0, by_c.dtype, width)) for _ in range(2)]
+        with cover(dw.shape[3], width) as start:
+            k = Lanes(start, width)
+            taps = _taps(dw, c, k)
+            for x, extreme in enumerate([_fold(minimum, taps), _fold(maximum, taps)]):
+                highest[x].value = maximum(extreme, highest[x].value)
+                by_k[x, k] = maximum(extreme, by_k[x, k])
+        by_c[0, c], by_c[1, c] = (reduce_lanes(maximum, each.value) for each in highest)
+
+
+@kernel("y xc")
+def _flag_channels(flag: Array, extremes: Array) -> None:
+    """Doubt the channels as a whole, and by itself any channel that towers over a typical one.
+
+    Not every channel by itself: after a ReLU, many are zero at some taps, and harmlessly so.
+    """
+    overall = [Variable(constant(0, extremes.dtype)) for _ in range(2)]
+    exponents, alive = Variable(0), Variable(0)
+    with loop(extremes.shape[1]) as c:
+        for x, so_far in enumerate(overall):
+            so_far.value = maximum(extremes[x, c], so_far.value)
+        exponents.value += _exponent(extremes[1, c])
+        alive.value += (extremes[1, c] > 0).to(INT)
+    typical = exponents.value // maximum(alive.value, 1)
+    doubt = Variable(_is_doubtful(overall[0].value, overall[1].value))
+    with loop(extremes.shape[1]) as c:
+        least, most = extremes[0, c], extremes[1, c]
+        with when(_exponent(most) > typical + WIDEST_RATIO_BITS):
+            doubt.value |= _is_doubtful(least, most)
+    with when(doubt.value):
         flag[0] = 1
 
 
 def flag_doubtful_taps(flag: View, dw: View) -> None:
     """The same test for a weight gradient, whose nine taps are mixed as a patch's outputs are."""
-    run(_flag_taps, flag, _largest(dw.rename("ij", "hw"), "c", "k"))
+    by_c, by_k = (
+        recorder().allocate(_bits(dw.dtype), {"g": dw.shape["g"], "x": 2, axis: dw.shape[axis]})
+        for axis in "ck"
+    )
+    fill(by_k)
+    run(_tap_extremes, by_c, by_k, dw, width=fitting_width(dw.shape["k"], full_width(dw)))
+    run(_flag_channels, flag, by_c)
+    run(_flag_channels, flag, by_k.rename("k", "c"))
