@@ -47,8 +47,9 @@ class NormStep(Step):
         x = frame.views[self.x]
         allocate = frame.keep if self.y in frame.learning else temporary
         self.statistics = Statistics(*(allocate({"c": x.shape["c"]}) for _ in Statistics._fields))
-        # Sums of squares about a typical value lose far less to cancellation than those about 0.
-        sums = channel_sums(_moments, x, x.only("c")) if self.layer.training else None
+        # Sums of squares about one of the values lose less to cancellation than those about 0.
+        # That value may be an outlier, so they need float64 as well.
+        sums = channel_sums(_moments, x, x.only("c"), dtype=DOUBLE) if self.layer.training else None
         with repeat([1], parallel=True):
             self._find_statistics(
                 x, sums and over_workers(sums), *map(frame.optional, self.parameters)
@@ -124,7 +125,8 @@ def _normalise(
 
 
 def _moments(x: Value, pivot: Value) -> tuple[Value, Value]:
-    return x - pivot, (x - pivot) * (x - pivot)
+    distance = x.to(DOUBLE) - pivot.to(DOUBLE)
+    return distance, distance * distance
 
 
 def _gradient_moments(

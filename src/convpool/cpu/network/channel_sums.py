@@ -29,18 +29,18 @@ from convpool.simd import (
 )
 
 DOUBLE = np.dtype(np.float64)
-ROWS_AT_ONCE = 32  # summed in float32, and then added to sums in float64
+ROWS_AT_ONCE = 32  # summed in the type of the terms, and then added to sums in float64
 
 
 Terms = Callable[..., tuple[Value, Value]]
 
 
 @kernel("mc arc", fixed="c")
-def _add_to_sums(sums: Array, *inputs: Array, terms: Terms, width: int) -> None:
+def _add_to_sums(sums: Array, *inputs: Array, terms: Terms, dtype: np.dtype, width: int) -> None:
     planes, rows, channels = inputs[0].shape
 
     def new_sums(a: Value, first_row: Value, lanes: Lanes) -> list[Value]:
-        partial = [Variable(constant(0, FLOAT, width)) for _ in range(2)]
+        partial = [Variable(constant(0, dtype, width)) for _ in range(2)]
         with loop(minimum(first_row + ROWS_AT_ONCE, rows), start=first_row) as r:
             for so_far, term in zip(partial, terms(*(x[a, r, lanes] for x in inputs)), strict=True):
                 so_far.value += term
@@ -59,7 +59,7 @@ def _add_to_sums(sums: Array, *inputs: Array, terms: Terms, width: int) -> None:
         sums[0, last], sums[1, last] = last_sums
 
 
-def channel_sums(terms: Terms, x: View, *others: View) -> View:
+def channel_sums(terms: Terms, x: View, *others: View, dtype: np.dtype = FLOAT) -> View:
     """A stage in which each worker (q) sums two terms (m) for each channel, over its pixels."""
     program = recorder()
     sums = program.allocate(DOUBLE, {"q": program.workers, "m": 2, "c": x.shape["c"]}, shared=True)
@@ -76,7 +76,14 @@ def channel_sums(terms: Terms, x: View, *others: View) -> View:
     width = fitting_width(x.shape["c"], 2 * full_width(x))
     for tile in tiles(shares(views[0], axes), parallel=True):
         operands = cast_roles([view[tile] for view in views], axes, "ar")
-        run(_add_to_sums, sums.at(q=program.worker), *operands, terms=terms, width=width)
+        run(
+            _add_to_sums,
+            sums.at(q=program.worker),
+            *operands,
+            terms=terms,
+            dtype=dtype,
+            width=width,
+        )
     program.barrier()
     return sums
 
