@@ -57,3 +57,17 @@ def test_planes_large_enough_to_be_read_in_place(channels, size, stride, mode):
 def test_weights_larger_than_the_image():
     axis = Axis(3, 3, low=1, high=1)
     check_conv(Convolution(2, 200, 168, axis, axis), random.Random(0))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_windows_that_lie_mostly_in_the_padding(seed, lanes):
+    rng = random.Random(seed)
+
+    def sparse_axis():
+        size, kernel = rng.randint(1, 20), rng.choice([1, 2, 3, 5])
+        stride, dilation = rng.choice([1, 1, 2, 6, 40]), rng.choice([1, 4, 9, 30])
+        low = rng.choice([0, dilation, 70])
+        high = max(rng.choice([0, dilation, 70]), (kernel - 1) * dilation + 1 - size - low)
+        return Axis(size, kernel, stride, dilation, low, high)
+
+    check_conv(Convolution(2, 3, 5, sparse_axis(), sparse_axis()), rng)

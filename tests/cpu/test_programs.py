@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -126,3 +127,39 @@ def test_a_plan_refuses_tensors_that_do_not_match_its_geometry():
         cpu.plan_conv(
             conv, torch.ones(1, 1, 4, 3), torch.ones(1, 1, 3, 3), None, torch.ones(1, 1, 2, 2)
         )
+
+
+@pytest.mark.parametrize(
+    "axis",
+    [
+        Axis(64, 3, 1, 1024, 1024, 1024),
+        Axis(64, 3, 2, 10**6 + 1, 10**6 + 1, 10**6 + 1),
+        Axis(64, 3, 1024, 1024, 102400, 102400),
+        Axis(64, 3, 10**4, 1, 10**5, 10**5),
+    ],
+)
+def test_scratch_follows_the_real_cells(axis):
+    programs = plan(Convolution(1, 64, 64, axis, axis))
+    assert max(program.scratch_bytes for program in programs) < 4e6 * torch.get_num_threads()
+
+
+def test_tiles_that_lie_wholly_in_the_padding_are_recorded_once():
+    conv = Convolution(1, 16, 16, Axis(64, 3, low=10**5, high=10**5), Axis(64, 3))
+    assert max(len(program._tape) for program in plan(conv)) < 50_000
+
+
+def test_a_processor_without_fma_calls_no_library():
+    conv = Convolution(2, 8, 16, Axis(9, 3), Axis(9, 3))
+    texts = [code.text for p in plan(conv) for code in p.needs if isinstance(code, compiler.Code)]
+    listings = [compiler.assembly(text, machine.BASELINE) for text in texts]
+    assert any("mulps" in listing for listing in listings)
+    assert not any("fmaf" in listing for listing in listings)
+
+
+def test_scratch_goes_with_the_programs_that_need_it():
+    large, small = (runtime.Program([4096, 0], 0, size, []) for size in (300 << 20, 4096))
+    large(), small()
+    memory = weakref.ref(large._scratch.memory[1])
+    assert memory() is large._scratch.memory[1]
+    del large
+    assert memory() is None

@@ -3,14 +3,16 @@
 from typing import NamedTuple
 
 from convpool.cpu import cost, direct, weight_grad, winograd
+from convpool.cpu.elementwise import fill
 from convpool.cpu.problem import Problem
-from convpool.simd import View
+from convpool.simd import View, recorder, repeat
 
 ALGORITHMS = ("auto", "direct", "winograd")
 
 
 def convolve(problem: Problem, bias: View | None, algorithm: str) -> str:
     """Record the steps that fill `problem.y`."""
+    _check_algorithm(problem, algorithm)
     choice = _choose(problem := problem.simplified(), algorithm, weight_grad=False)
     if choice.winograd:
         winograd.convolve(problem, bias)
@@ -21,7 +23,12 @@ def convolve(problem: Problem, bias: View | None, algorithm: str) -> str:
 
 def convolve_weight_grad(problem: Problem, db: View | None, algorithm: str) -> str:
     """Record the steps that fill `problem.w` and `db`, where `problem.y` is the gradient."""
-    choice = _choose(problem := problem.simplified(), algorithm, weight_grad=True)
+    _check_algorithm(problem, algorithm)
+    dw, problem = problem.w, problem.simplified()
+    if problem.w.size < dw.size:  # the taps that were dropped meet only zeros
+        with recorder().beforehand(), repeat([1], parallel=True):
+            fill(dw)
+    choice = _choose(problem, algorithm, weight_grad=True)
     if choice.winograd:
         winograd.weight_grad(problem, db)
     else:
@@ -35,9 +42,7 @@ class Choice(NamedTuple):
     description: str
 
 
-def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
-    cycles = cost.estimates(problem.x, problem.w, problem.y, problem.sweeps, weight_grad)
-    lanes = min(cycles, key=cycles.__getitem__)
+def _check_algorithm(problem: Problem, algorithm: str) -> None:
     if algorithm == "winograd" and not winograd.applies(problem):
         kernel = "×".join(str(problem.w.shape[axis]) for axis in "ij")
         strides = tuple(max(sweep.stride, sweep.period) for sweep in problem.sweeps.values())
@@ -46,6 +51,11 @@ def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
             "algorithm='winograd' needs a 3×3 kernel with stride 1 and dilation 1, not a "
             f"{kernel} kernel with stride {strides} and dilation {dilations}; use algorithm='auto'"
         )
+
+
+def _choose(problem: Problem, algorithm: str, weight_grad: bool) -> Choice:
+    cycles = cost.estimates(problem.x, problem.w, problem.y, problem.sweeps, weight_grad)
+    lanes = min(cycles, key=cycles.__getitem__)
     if algorithm != "direct" and winograd.applies(problem):
         gain = cycles[lanes] / winograd.cycles(problem, weight_grad)
         # Winograd rounds a little more, so it has to be clearly faster.

@@ -69,10 +69,12 @@ def _convolve_tile(
     start: View | None,
     lanes: str,
 ) -> None:
-    rows, columns = problem.sweeps["h"], problem.sweeps["w"]
-    row_phases = enumerate(rows.phases[: target.shape["h"]])
-    column_phases = enumerate(columns.phases[: target.shape["w"]])
-    for phases in itertools.product(row_phases, column_phases):
+    every = [sweep.phases[: target.shape[axis]] for axis, sweep in problem.sweeps.items()]
+    if not all(phase.taps for phases in every for phase in phases):
+        # A stride longer than the kernel leaves cells that no window covers.
+        copy(target, start.crop(target.shape)) if start else fill(target)
+    working = ([(i, phase) for i, phase in enumerate(phases) if phase.taps] for phases in every)
+    for phases in itertools.product(*working):
         out, taps = target, weights
         for axis, tap_axis, (index, phase) in zip("hw", "ij", phases, strict=True):
             period = problem.sweeps[axis].period
@@ -81,9 +83,7 @@ def _convolve_tile(
         both = [phase for _, phase in phases]
         windows = problem.windows(source, both, out.shape, lanes)
 
-        if taps.size == 0:  # a stride longer than the kernel leaves cells that no window covers
-            copy(out, start.crop(out.shape)) if start else fill(out)
-        elif cost.uses_stencil(problem.w, lanes):
+        if cost.uses_stencil(problem.w, lanes):
             slide(out, windows, taps, lanes, start, problem.in_registers)
         else:
             multiply(

@@ -33,6 +33,8 @@ def segments(span: Span, size: int, mode: str) -> list[Segment]:
     if is_inside(span, size):
         return [Segment(0, span.size, span.start)]
     start, last_start = extremes(span.start)
+    if mode == "zeros" and (last_start + span.size <= 0 or start >= size):
+        return []
     assert start == last_start, "each tile that touches the padding is recorded on its own"
     stop = start + span.size
     if mode == "zeros":

@@ -30,13 +30,16 @@ class Problem:
 
     def simplified(self) -> Problem:
         """The same sums, seen in a way that makes for longer vectors and smaller copies."""
-        x, sweeps = self.x, dict(self.sweeps)
-        for axis, sweep in self.sweeps.items():
-            unpadded = len(sweep.interior) == sweep.outputs
-            if sweep.stride > 1 and sweep.reach == range(1) and unpadded:
-                x = x.part(axis, 0, sweep.outputs, sweep.stride)  # skip what no window reads
-                sweeps[axis] = replace(sweep, inputs=sweep.outputs, stride=1)
-        problem = replace(self, x=x, sweeps=sweeps)
+        x, w, sweeps = self.x, self.w, {}
+        for (axis, whole), tap_axis in zip(self.sweeps.items(), "ij", strict=True):
+            sweep, cells = whole.without_idle_taps().thinned()
+            x = x.part(axis, cells.start, len(cells), cells.step)
+            taps, first = sweep.phases[0]
+            if sweep.period == 1 and taps != whole.phases[0].taps:
+                w = w.part(tap_axis, taps.start, len(taps), taps.step)
+                sweep = replace(sweep, phases=(Phase(range(len(taps)), first),))
+            sweeps[axis] = sweep
+        problem = replace(self, x=x, w=w, sweeps=sweeps)
         if all(sweep.is_pointwise for sweep in sweeps.values()):
             return problem._in_one_row("h")._in_one_row("n")
         return problem
@@ -91,10 +94,13 @@ class Problem:
         else:
             steps = [images, groups, bands]
         last_rows = [Shrink("h", 1, rows.period)] if rows.reach == range(1) else []
+        # A tile also holds the gaps between windows, and those may be far larger than the image.
+        far_apart = [Shrink(a) for a, s in self.sweeps.items() if s.stride > 16 * len(s.reach)]
         return [
             *steps,
             *last_rows,
             Shrink("w", max(24, len(columns.reach)) * columns.period, vectors),
+            *far_apart,
         ]
 
     def cuts(self, tile: Sizes, lanes: str, axes: str) -> dict[str, list[Run]]:
@@ -107,7 +113,7 @@ class Problem:
                     sweep.outputs, tile[axis], sweep.interior, rim, sweep.period
                 )
             elif axis in axes:
-                found[axis] = cut(sweep.outputs, tile[axis], sweep.interior)
+                found[axis] = cut(sweep.outputs, tile[axis], sweep.interior, *sweep.blank)
         return found
 
     def input_tile(self, tile: Tile, lanes: str, whole: bool, summed: str) -> View:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from convpool.cpu.axes import ceil_div
@@ -68,6 +68,15 @@ class Sweep:
         return range(first * self.period, min((last + 1) * self.period, self.outputs))
 
     @property
+    def blank(self) -> list[range]:
+        """The outputs at either end that read nothing but zeros."""
+        if self.padding_mode != "zeros":
+            return []
+        before = (-self.reach.stop // self.stride + 1) * self.period
+        after = ceil_div(self.inputs - self.reach.start, self.stride) * self.period
+        return [range(min(before, self.outputs)), range(max(after, 0), self.outputs)]
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each output reads its own cell and no other."""
         simple = self.stride == self.period == 1 and self.inputs == self.outputs
@@ -83,6 +92,32 @@ class Sweep:
                 start, stop = (ceil_div(edge - cell, self.stride) for edge in (0, self.inputs))
                 real, total = real + len(range(max(start, 0), min(stop, count))), total + count
         return real / total if total and self.padding_mode == "zeros" else 1.0
+
+    def without_idle_taps(self) -> Sweep:
+        """Drop the taps that a dilation takes so far out that they meet nothing but zeros."""
+        if self.dilation == 1 or self.padding_mode != "zeros":
+            return self
+        travel = (ceil_div(self.outputs, self.period) - 1) * self.stride
+        phases = []
+        for taps, first in self.phases:
+            start = max(ceil_div(-travel - first, self.dilation), 0)
+            kept = taps[start : max(ceil_div(self.inputs - first, self.dilation), 0)]
+            if not kept and self.period == 1:  # one stays, so that the weights are never empty
+                start, kept = 0, taps[:1]
+            phases.append(Phase(kept, first + start * self.dilation))
+        return replace(self, phases=tuple(phases))
+
+    def thinned(self) -> tuple[Sweep, range]:
+        """The same sweep over only every so many cells, if it reads no others; and those cells."""
+        taps, first = self.phases[0]
+        step = self.stride if len(taps) == 1 else math.gcd(self.stride, self.dilation)
+        cells = range(first % step, self.inputs, step)
+        mirrored = self.padding_mode != "zeros" and len(self.interior) < self.outputs
+        if step == 1 or mirrored or not cells:
+            return self, range(self.inputs)
+        stride, dilation = self.stride // step, ceil_div(self.dilation, step)
+        phase = Phase(taps, first // step)
+        return Sweep(len(cells), self.outputs, stride, dilation, (phase,), self.padding_mode), cells
 
     def cells_read(self, outputs: int) -> int:
         return (ceil_div(outputs, self.period) - 1) * self.stride + len(self.reach)

@@ -41,13 +41,17 @@ def is_balanced(extent: Mapping[str, int], tile: Sizes) -> bool:
     return tasks >= 8 * workers or math.prod(extent.values()) >= GOOD_BALANCE * busiest * workers
 
 
-def cut(total: int, size: int, interior: range) -> list[Run]:
-    """Cut an axis into spans. Those within `interior` are all alike; the others stand alone."""
-    first = min(round_up(interior.start, size), total)
-    alike = max(interior.stop - first, 0) // size
-    alone = [*range(0, first, size), *range(first + alike * size, total, size)]
-    found = [Run(start, min(size, total - start)) for start in alone]
-    return sorted([*found, Run(first, size, alike)] if alike else found)
+def cut(total: int, size: int, *zones: range) -> list[Run]:
+    """Cut an axis into spans. Those within one of the zones are all alike; others stand alone."""
+    found: list[Run] = []
+    done = 0
+    for zone in sorted(zones, key=lambda zone: zone.start):
+        first = max(round_up(zone.start, size), done)
+        if (alike := (zone.stop - first) // size) > 0:
+            found += [Run(start, size) for start in range(done, first, size)]
+            found.append(Run(first, size, alike))
+            done = first + alike * size
+    return found + [Run(start, min(size, total - start)) for start in range(done, total, size)]
 
 
 def cut_around(total: int, size: int, interior: range, rim: int, multiple: int) -> list[Run]:
@@ -59,5 +63,5 @@ def cut_around(total: int, size: int, interior: range, rim: int, multiple: int) 
     if end <= first:
         return cut(total, size, interior)
     share = round_up(ceil_div(end - first, ceil_div(end - first, size)), multiple)
-    trailing = [run._replace(start=run.start + end) for run in cut(total - end, size, range(0))]
-    return cut(first, size, range(0)) + runs(end - first, share, first) + trailing
+    trailing = [run._replace(start=run.start + end) for run in cut(total - end, size)]
+    return cut(first, size) + runs(end - first, share, first) + trailing
