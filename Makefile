@@ -72,4 +72,6 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 	@touch $@
 
 clean:
-	rm -rf $(VENV) build dist .hypothesis .*_cache
+	rm -rf $(VENV) $(EMULATED) build dist .hypothesis .*_cache
+
+include tests/emulated.mk  # make test-arm, make test-no-avx
