@@ -43,7 +43,7 @@ image = torch.zeros(8, 8)
 for k, stride, padding in [(3, 1, 0), (3, 1, 1), (5, 1, 2), (3, 2, 1), (3, 3, 0)]:
     height, width = convpool.corr2d(image, torch.ones(k, k), None, stride, padding).shape
     formula = outputs(8, k, stride, padding)
-    print(f"kernel {k}, stride {stride}, padding {padding}: {height}×{width}, formula {formula}")
+    print(f"kernel {k}, stride {stride}, padding {padding}: {height}x{width}, formula {formula}")
 
 # %% [markdown]
 # An odd kernel with `padding = kernel // 2` keeps the size, which is why most kernels are 3×3, 5×5

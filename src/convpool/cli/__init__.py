@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from io import TextIOWrapper
 from typing import Annotated
 
 import torch
@@ -14,6 +15,7 @@ from convpool.cli.filter import filter_images
 from convpool.cli.predict import predict
 from convpool.cli.terminal import complain, say
 from convpool.cli.train import train
+from convpool.printing import SPELL_OUT
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command("train")(train)
@@ -44,10 +46,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Commands raise ValueError or OSError for what the user can mend, and that becomes one line.
     Anything else is a bug, and keeps its traceback.
     """
-    arguments = sys.argv[1:] if arguments is None else arguments
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(errors=SPELL_OUT)
+    if not (sys.argv[1:] if arguments is None else arguments):
+        arguments = ["--help"]
     command = typer.main.get_command(app)
     try:
-        return command.main(arguments or ["--help"], "convpool", standalone_mode=False) or 0
+        # Only when it reads sys.argv itself does Typer expand *.png, which Windows's shells do not.
+        return command.main(arguments, "convpool", standalone_mode=False) or 0
     except typer.TyperException as error:
         complain(error.format_message())
         return error.exit_code

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterable, Iterator
 from os.path import expanduser
 from pathlib import Path
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, BadParameter, Exit, Option
 
-from convpool.cli.terminal import say
+from convpool.cli.terminal import quoted, say
 from convpool.models import Backend, ModelName
 from convpool.training import runs
 from convpool.training.devices import choose_device
@@ -147,7 +146,7 @@ def _work(job: Job, screen: Screen) -> None:
         while len(history) < job.record.recipe.epochs:
             _run_epoch(job, screen)
     except KeyboardInterrupt:
-        screen.say(f"Stopped. To go on: convpool train --resume {shlex.quote(str(job.folder))}")
+        screen.say(f"Stopped. To go on: convpool train --resume {quoted(job.folder)}")
         job.draw_curves()
         raise
     except Diverged as error:

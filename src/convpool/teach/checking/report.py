@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from convpool.printing import printable
 from convpool.teach.checking.calling import Caller, as_tensor
 from convpool.teach.checking.trials import Trial, output_gradient
 
@@ -72,9 +73,8 @@ class Report:
 
     def __repr__(self) -> str:
         if self.ok:
-            return fill(
-                f"{self.name} passes all {self.cases} cases of {self.op}: {self.scope}.", 88
-            )
+            verdict = f"{self.name} passes all {self.cases} cases of {self.op}: {self.scope}."
+            return printable(fill(verdict, 88))
         verdict = f"{self.name} fails {self.failures} of {self.cases} cases of {self.op}."
         cause = self.cause and f"Likely cause: {self.cause}"
         lines = [fill(text, 88) for text in (f"{verdict} {self.problem}", cause, self.clue) if text]
@@ -84,9 +84,7 @@ class Report:
             lines.append(_show("the output's gradient", self.output_gradient))
         lines += ["Results:", _show("expected", self.expected)]
         lines.append(_show_error(self.error) if self.error else _show("yours", self.actual))
-        return "".join(
-            c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in "\n".join(lines)
-        )
+        return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
         colour = "#2e7d32" if self.ok else "#c62828"

@@ -11,6 +11,7 @@ from torch.nn import Module
 from convpool.files import atomic_path
 from convpool.geometry import Padding, Size
 from convpool.geometry.arguments import one_of
+from convpool.printing import printable
 from convpool.teach.explanation.lesson import OPERATORS, Lesson, is_pooling, usual_setting
 from convpool.teach.explanation.network import Tour
 from convpool.teach.explanation.operands import SETTING, Operands, read_operands, read_planes
@@ -55,7 +56,7 @@ class Explanation:
         return f"<div>{frame}</iframe></div>"
 
     def __repr__(self) -> str:
-        return f'<Explanation: {self.subject.title}. To see it, .save("page.html")>'
+        return printable(f'<Explanation: {self.subject.title}. To see it, .save("page.html")>')
 
 
 def explain(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from convpool.geometry.arguments import integer
+from convpool.printing import printable
 from convpool.teach.summarizing.misfits import Misfit, times
 from convpool.teach.summarizing.replica import plain
 from convpool.teach.summarizing.table import Layer, Summary
@@ -53,8 +54,8 @@ def summary(model: nn.Module, input_shape: Any, *, dtype: torch.dtype | None = N
         notes.append(f"input_shape includes the batch, so {shape} was read as {read}.")
     result = found.summary(tuple(notes))
     if size := _size_that_fits(model, found):
-        return replace(result, error=f"{result.error} An input of {times(size)} would also fit.")
-    return result
+        result = replace(result, error=f"{result.error} An input of {times(size)} would also fit.")
+    return replace(result, error=result.error and printable(result.error))
 
 
 def _is_input(value: Any) -> bool:

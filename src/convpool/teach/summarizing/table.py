@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from html import escape
 
+from convpool.printing import printable
 from convpool.teach.summarizing.misfits import times
 
 _HEADINGS = "layer", "type", "output", "parameters", "multiply-adds", "receptive field"
@@ -49,7 +50,7 @@ class Summary:
         return sum(layer.multiply_adds for layer in self.layers)
 
     def __repr__(self) -> str:
-        rows = [[_printable(cell) for cell in row] for row in self._rows()]
+        rows = [[printable(cell) for cell in row] for row in self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(
@@ -61,7 +62,7 @@ class Summary:
         rule = "─" * len(lines[0])
         lines.insert(len(self.layers) + 1, rule)
         lines.insert(1, rule)
-        return "\n".join([self._title(), *lines, *map(_printable, self._remarks())])
+        return printable("\n".join([self._title(), *lines, *self._remarks()]))
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, ...], tag: str) -> str:
@@ -91,7 +92,3 @@ class Summary:
         frozen = self.parameters - self.trainable_parameters
         remarks = [self.error, frozen and f"{frozen:,} of the parameters are frozen.", *self.notes]
         return [remark for remark in remarks if remark]
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
