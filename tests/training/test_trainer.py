@@ -135,3 +135,14 @@ def test_a_gpu_is_the_default_where_there_is_one(monkeypatch):
         choose_device("cuda:2")
     monkeypatch.setenv("LOCAL_RANK", "1")
     assert choose_device() == torch.device("cuda", 1)
+
+
+def test_several_processes_on_a_mac_take_the_cpu(monkeypatch):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr("torch.accelerator.device_count", lambda: 1)
+    assert choose_device() == torch.device("mps")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert choose_device() == CPU
+    with pytest.raises(ValueError, match="cannot train on mps: use --device cpu"):
+        choose_device("mps")

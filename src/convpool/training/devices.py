@@ -8,10 +8,15 @@ import torch
 def choose_device(name: str | None = None) -> torch.device:
     """Return the device called `name`; without a name, a GPU if there is one.
 
-    Under `torchrun`, each process on a machine takes the GPU of its own number.
+    Under `torchrun`, each process on a machine takes the GPU of its own number. Several
+    processes cannot exchange gradients on any GPU but CUDA's, so on a Mac they take the CPU.
     """
     names = ["cpu"]
     gpu = torch.accelerator.current_accelerator(check_available=True)
+    if gpu and gpu.type != "cuda" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if name and name.lower().startswith(gpu.type):
+            raise ValueError(f"several processes cannot train on {name}: use --device cpu")
+        gpu = None
     if gpu is not None:
         names += [gpu.type, *(f"{gpu.type}:{i}" for i in range(torch.accelerator.device_count()))]
     if name is None:
