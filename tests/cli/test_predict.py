@@ -1,7 +1,9 @@
 """From a folder of images to predictions, as a user goes."""
 
 import json
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -107,3 +109,27 @@ def test_a_bad_run_gets_one_line(capsys, run, words):
     assert main(["predict", run, "new"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_16_bit_classes_that_lie_close_together_are_told_apart(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("convpool.training.job.Job.draw_curves", lambda job: None)  # slow
+    monkeypatch.setattr("convpool.training.job.Job.draw_mistakes", lambda job: None)
+    rng = np.random.default_rng(0)
+    for level in (30965, 31015):
+        (tmp_path / f"data/{level}").mkdir(parents=True)
+        for number in range(10):
+            image = Image.fromarray(rng.normal(level, 10, (12, 12)).astype(np.uint16))
+            image.save(tmp_path / f"data/{level}/{number}.png")
+    data, run = str(tmp_path / "data"), str(tmp_path / "run")
+    assert main(["train", "--data", data, "--out", run]) == 0
+    capsys.readouterr()
+    assert main(["predict", run, data, "--json"]) == 0
+    found = [json.loads(line)["class"] for line in capsys.readouterr().out.splitlines()]
+    assert found == 10 * ["30965"] + 10 * ["31015"]
+
+
+def test_wildcards_are_expanded_on_windows(capsys, monkeypatch):
+    monkeypatch.setattr("typer.core.os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr("sys.argv", ["convpool", "predict", "run", "new/*.png"])
+    assert main() == 0
+    assert len(capsys.readouterr().out.splitlines()) == 2

@@ -143,13 +143,71 @@ def test_mixed_sizes_and_colours_are_brought_to_one(tmp_path):
     assert load(tmp_path, size=(20, 30))[0].train.images.shape[1:] == (3, 20, 30)
 
 
-def test_a_twelve_bit_camera_keeps_its_contrast(tmp_path):
-    grey = noise()
-    for name in ("a/0.png", "a/1.png", "b/0.png"):
-        write(tmp_path / name, grey.astype(np.uint16) * 16)
+def write_deep(root, images):
+    """Two classes that both hold `images`, split so that all are trained on."""
+    for folder in ("train/a", "train/b", "test/a"):
+        for number, image in enumerate(images):
+            write(root / folder / f"{number}.tif", image)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "offset", "step"),
+    [
+        (np.uint16, 0, 16),  # a 12-bit camera
+        (np.uint16, 30_900, 1),
+        (np.int32, -2_000_000_000, 1),  # float32 could not tell these levels apart
+        (np.float32, 273.15, 0.01),
+        (np.float32, 0, 1e-20),
+    ],
+)
+def test_deep_images_keep_their_contrast_wherever_their_levels_lie(tmp_path, dtype, offset, step):
+    grey = rng.permutation(256).reshape(16, 16)
+    write_deep(tmp_path, [(offset + step * grey).astype(dtype)])
+    assert np.abs(load(tmp_path)[0].test.images.numpy() - grey).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("fills", "share"),
+    [([-9999], 0.002), ([-9999], 0.6), ([-3.4e38, -9999, 65535], 0.05), (range(9, 999), 0.0003)],
+)
+def test_outliers_do_not_set_the_range(tmp_path, fills, share):
+    images = rng.uniform(0.1, 0.8, (8, 48, 48)).astype(np.float32)
+    is_outlier = rng.random(images.shape) < share
+    write_deep(tmp_path, np.where(is_outlier, rng.choice(fills, images.shape), images).astype("f4"))
     data, _ = load(tmp_path)
-    assert data.preprocessing.white == 1 / 16
-    assert np.abs(by_file(data)["b/0.png"].astype(int) - grey).max() <= 1
+    real = data.test.images.numpy()[:, 0][~is_outlier]
+    assert np.ptp(real) > 160
+    assert np.corrcoef(real, images[~is_outlier])[0, 1] > 0.999
+
+
+def test_an_outlier_does_not_spread_when_an_image_shrinks(tmp_path):
+    ramp = np.tile(np.linspace(0.1, 0.8, 96, dtype=np.float32), (96, 1))
+    holed = ramp.copy()
+    holed[4::8, 4::8] = -9999
+    write_deep(tmp_path, [ramp, holed])
+    whole, with_holes = load(tmp_path, size=(12, 12))[0].test.images.int()
+    assert (whole - with_holes).abs().max() <= 6  # one pixel in 64 has turned black
+
+
+def test_rare_spots_on_a_flat_background_keep_their_levels(tmp_path):
+    images = np.full((2, 64, 64), 100, np.uint16)
+    images[:, 9, 9] = 151, 355
+    write_deep(tmp_path, images)
+    assert load(tmp_path)[0].test.images.unique().tolist() == [0, 51, 255]
+
+
+def test_held_out_images_do_not_set_the_range(tmp_path):
+    write_deep(tmp_path, [noise().astype(np.uint16)])
+    form = load(tmp_path)[0].preprocessing
+    write(tmp_path / "test/a/0.tif", noise().astype(np.uint16) * 200)
+    assert load(tmp_path)[0].preprocessing == form
+
+
+@pytest.mark.parametrize(("eight_bit", "brightest"), [(1, 255), (5, 16)])
+def test_a_deep_image_is_dim_only_among_more_of_8_bits(tmp_path, eight_bit, brightest):
+    write_deep(tmp_path, [np.arange(0, 4096, 16, np.uint16).reshape(16, 16)])
+    fill(tmp_path, "train/a", count=eight_bit)
+    assert load(tmp_path)[0].test.images.max() == brightest
 
 
 @pytest.mark.parametrize(

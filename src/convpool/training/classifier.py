@@ -1,6 +1,7 @@
 """Classifying image files with a trained run."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +23,10 @@ class Classifier:
 
     def read(self, path: Path, invert: bool = False) -> torch.Tensor:
         """One file as the model sees it, (C, H, W)."""
-        form = self.preprocessing
-        return self._as_input(pixels.read(path, (form.height, form.width)), invert)
+        return self._as_input(pixels.read(path, self.preprocessing), invert)
 
     def _as_input(self, image: np.ndarray, invert: bool) -> torch.Tensor:
-        levels = torch.from_numpy(pixels.to_bytes(image, self.preprocessing)).to(self.device)
+        levels = torch.from_numpy(image).to(self.device)
         return to_floats(255 - levels if invert else levels)
 
     def classify(
@@ -36,12 +36,15 @@ class Classifier:
 
         Images go through one by one, so that an answer never depends on the other files given.
         """
-        form = self.preprocessing
-        for image in pixels.read_all(paths, (form.height, form.width)):
+        images = pixels.read_all(partial(pixels.read, form=self.preprocessing), paths)
+        for path, image in zip(paths, images, strict=True):
             if isinstance(image, ValueError):
                 yield image
                 continue
             with torch.no_grad():
                 [scores] = self.model(self._as_input(image, invert)[None])
+            if not scores.isfinite().all():  # finite weights may still be large enough to overflow
+                yield ValueError(f"cannot classify {path}: the model's scores are not finite")
+                continue
             ranked = zip(self.classes, scores.softmax(dim=0).tolist(), strict=True)
             yield sorted(ranked, key=lambda pair: -pair[1])

@@ -1,5 +1,6 @@
 """Labelled images, held in memory."""
 
+import math
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from torch import Tensor
 from convpool.models.twins import ImageShape
 
 MAX_BYTES = 8 * 2**30  # 180 times Fashion-MNIST's training images
+MOST_PIXELS = 4096 * 4096  # in one image, as a model takes it
 
 
 def to_floats(pixels: Tensor) -> Tensor:
@@ -28,10 +30,17 @@ class Preprocessing:
     # integer of their type. A 12-bit camera fills only a sixteenth of a 16-bit file's range.
     black: float = 0.0
     white: float = 1.0
+    # Whether those levels apply before resizing, so that an outlier cannot spread to its
+    # neighbours. Runs begun in format version 1 apply them afterwards.
+    levels_first: bool = False
 
     def __post_init__(self) -> None:
-        if self.channels not in (1, 3) or not self.black < self.white:
+        if self.channels not in (1, 3) or not 0 < self.white - self.black < math.inf:
             raise ValueError(f"images need 1 or 3 channels and black below white, unlike {self}")
+        if self.height * self.width > MOST_PIXELS:
+            raise ValueError(
+                f"images of {self.height}×{self.width} pass the limit of {MOST_PIXELS:,} pixels"
+            )
 
     @property
     def shape(self) -> ImageShape:

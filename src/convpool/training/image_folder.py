@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median_low
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +16,7 @@ from convpool.models.twins import SMALLEST_SIDE
 from convpool.training import pixels
 from convpool.training.data import MAX_BYTES, Dataset, Examples, Preprocessing
 from convpool.training.listing import Labelled, list_examples
-from convpool.training.pixels import Size
+from convpool.training.pixels import Preview, Size
 
 VALIDATION = 0.2
 LARGEST_SIDE = 1024
@@ -32,7 +33,7 @@ class Tracker(Protocol):
 
 class Decoded(NamedTuple):
     file: Labelled
-    image: np.ndarray
+    preview: Preview
 
 
 def load(
@@ -42,8 +43,12 @@ def load(
     seed: int = 0,
     say: Callable[[str], None] = print,
     track: Tracker = lambda items, *, total: items,
+    form: Preprocessing | None = None,
 ) -> Dataset:
-    """Read every image. Unless the folder has its own split, hold out a share of each class."""
+    """Read every image. Unless the folder has its own split, hold out a share of each class.
+
+    A resumed run gives its own `form`, of that `size`. Otherwise the training images decide it.
+    """
     if validation is not None and not 0 < validation < 1:
         raise ValueError(f"--validation is a share between 0 and 1, such as 0.2, not {validation}")
     listing = list_examples(folder)
@@ -59,8 +64,8 @@ def load(
         train, test = _hold_out(train, validation or VALIDATION, seed, say)
     if not test:
         raise ValueError(f"no class in {folder} has two images, so none is left to test on")
-    form = pixels.common_form([example.image for example in train])
-    train_set, test_set = (_stack(folder, examples, classes, form) for examples in (train, test))
+    form = form or pixels.common_form([example.preview for example in train], size)
+    train_set, test_set = (_stack(folder, each, classes, form, track) for each in (train, test))
     return Dataset(train_set, test_set, classes, form, str(folder))
 
 
@@ -69,7 +74,7 @@ def _usual_size(files: Sequence[Labelled]) -> Size:
     sizes = []
     for file in files[:: max(1, len(files) // SIZE_SAMPLES)]:
         with suppress(ValueError, OSError):  # it is named when all are read
-            sizes.append(pixels.read(file.path).shape[1:])
+            sizes.append(pixels.open_picture(file.path).planes.shape[1:])
     sides = [median_low(side) for side in zip(*sizes or [(LARGEST_DEFAULT_SIDE,) * 2], strict=True)]
     scale = min(1, LARGEST_DEFAULT_SIDE / max(sides))
     height, width = (max(SMALLEST_SIDE, round(side * scale)) for side in sides)
@@ -96,7 +101,8 @@ def _read(
 ) -> list[Decoded]:
     if not files:
         return []
-    results = list(track(pixels.read_all([file.path for file in files], size), total=len(files)))
+    previews = pixels.read_all(partial(pixels.preview, size=size), [file.path for file in files])
+    results = list(track(previews, total=len(files)))
     decoded = []
     for file, result in zip(files, results, strict=True):
         if isinstance(result, ValueError):
@@ -135,12 +141,31 @@ def _hold_out(
 
 
 def _stack(
-    folder: Path, examples: list[Decoded], classes: tuple[str, ...], form: Preprocessing
+    folder: Path,
+    examples: list[Decoded],
+    classes: tuple[str, ...],
+    form: Preprocessing,
+    track: Tracker,
 ) -> Examples:
-    images = np.empty((len(examples), *form.shape), np.uint8)
-    for index, example in enumerate(examples):
-        images[index] = pixels.to_bytes(example.image, form)
+    images = _final_images(examples, form, track)
     numbers = {label: number for number, label in enumerate(classes)}
     labels = torch.tensor([numbers[example.file.label] for example in examples])
     files = tuple(str(example.file.path.relative_to(folder)) for example in examples)
     return Examples(torch.from_numpy(images), labels, files)
+
+
+def _final_images(examples: list[Decoded], form: Preprocessing, track: Tracker) -> np.ndarray:
+    """Deep images are read a second time, now that their black and white are known."""
+    images = np.empty((len(examples), *form.shape), np.uint8)
+    deep = {}
+    for index, (file, preview) in enumerate(examples):
+        if isinstance(preview.content, np.ndarray):
+            images[index] = pixels.with_channels(preview.content, form)
+        else:
+            deep[index] = file.path
+    results = pixels.read_all(partial(pixels.read, form=form), list(deep.values()))
+    for index, result in zip(deep, track(results, total=len(deep)), strict=True):
+        if isinstance(result, ValueError):  # the file has changed meanwhile
+            raise result
+        images[index] = result
+    return images

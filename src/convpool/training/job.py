@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from io import BytesIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from convpool.gpu.families import PROVEN, can_run_on, has_triton
 from convpool.nn.acceleration import accelerate
 from convpool.training import checkpoints, runs
-from convpool.training.checkpoints import Checkpoint, Platform, Record, Source
+from convpool.training.checkpoints import Checkpoint
 from convpool.training.data import Dataset
 from convpool.training.image_folder import Tracker
 from convpool.training.options import Options
+from convpool.training.record import Platform, Record, Source
 from convpool.training.team import Team
 from convpool.training.trainer import Trainer
 
@@ -91,7 +92,7 @@ class Workshop:
                     folder = runs.find_resumable(folder)
                     stack.enter_context(runs.hold(folder))
                     runs.remove_half_written(folder)
-                    checkpoint = checkpoints.load(folder / runs.RESUME)
+                    checkpoint = runs.load(folder)
             folder = folder or Path()
             if self.team.size > 1:
                 checkpoint = self._leaders_checkpoint(folder / runs.RESUME)
@@ -161,7 +162,4 @@ class Workshop:
     def _leaders_checkpoint(self, path: Path) -> Checkpoint:
         """Send the leader's file to all, so that machines need no folder in common."""
         content = self.team.leaders_bytes(path.read_bytes() if self.team.leads else b"")
-        with TemporaryDirectory() as scratch:
-            copy = Path(scratch, runs.RESUME)
-            copy.write_bytes(content)
-            return checkpoints.load(copy)
+        return checkpoints.read(BytesIO(content), path)

@@ -5,7 +5,7 @@ because `torch.optim` first imports PyTorch's compiler, which takes over a secon
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -25,6 +25,20 @@ def one_cycle(step: int, steps: int, peak: float) -> tuple[float, float]:
         lowest, distance = peak / 250_000, (step - top) / (steps - 1 - top)
     height = (1 + math.cos(math.pi * distance)) / 2
     return lowest + height * (peak - lowest), 0.95 - 0.1 * height
+
+
+def is_possible(state: Mapping[str, Tensor]) -> bool:
+    """Whether AdamW could have reached `state`: each mean gradient must suit its mean square.
+
+    With our rates of decay, the Cauchy–Schwarz inequality puts mean² / square below 240.
+    """
+    for name, mean in state.items():
+        square = state.get(name.replace("exp_avg.", "exp_avg_sq.", 1))
+        if name.startswith("exp_avg.") and square is not None and square.shape == mean.shape:
+            bound = 1000 * square.double() + 1e-30  # squares of tiny gradients round to zero
+            if (square < 0).any() or (mean.double() ** 2 > bound).any():
+                return False
+    return True
 
 
 class Optimiser:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from convpool.models import Backend, ModelName
 from convpool.training import fashion_mnist, idx, image_folder
-from convpool.training.checkpoints import Record
-from convpool.training.data import Dataset
+from convpool.training.data import Dataset, Preprocessing
 from convpool.training.image_folder import Tracker
 from convpool.training.pixels import Size
 from convpool.training.recipes import RECIPES, Recipe
+from convpool.training.record import Record
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Options:
     image_size: Size | None = None
     validation: float | None = None
     backend: Backend | None = None
+    preprocessing: Preprocessing | None = None  # no option: an old run keeps its own
 
     def __post_init__(self) -> None:
         self.applied_to(Recipe())  # refuses bad values before any data is read
@@ -40,8 +41,10 @@ class Options:
             problem = "is a file" if folder.exists() else "does not exist"
             raise ValueError(f"{folder} {problem}: --data takes a folder of images or IDX files")
         if not idx.is_in(folder):
-            seed = self.seed or 0
-            return image_folder.load(folder, self.image_size, self.validation, seed, say, track)
+            split = self.validation, self.seed or 0
+            return image_folder.load(
+                folder, self.image_size, *split, say, track, self.preprocessing
+            )
         data = idx.load(folder)
         _, height, width = data.preprocessing.shape
         if self.validation is not None or self.image_size not in (None, (height, width)):
@@ -84,4 +87,5 @@ class Options:
             image_size=(form.height, form.width),
             validation=record.data.validation if self.validation is None else self.validation,
             backend=self.backend or record.platform.backend,
+            preprocessing=form,
         )

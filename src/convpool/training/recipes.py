@@ -39,6 +39,11 @@ class Recipe:
             raise ValueError(f"the batch size must be at least 1, not {self.batch_size}")
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"the seed must be from 0 to {2**64 - 1}, not {self.seed}")
+        if not (0 <= self.weight_decay < math.inf and 0 <= self.label_smoothing <= 1):
+            raise ValueError(
+                "the weight decay must be 0 or more and label smoothing from 0 to 1, "
+                f"not {self.weight_decay} and {self.label_smoothing}"
+            )
 
     def __str__(self) -> str:
         optimiser = {"sgd": "SGD", "adamw": "AdamW"}[self.optimiser]

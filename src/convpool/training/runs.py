@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from filelock import FileLock, Timeout
 
 from convpool.training import checkpoints
@@ -97,9 +98,30 @@ def remove_half_written(folder: Path) -> None:
 
 def save(checkpoint: Checkpoint, folder: Path) -> None:
     """A crash between the two files repeats an epoch, which writes the same weights again."""
+    whole = checkpoints.encode(checkpoint)  # first, so that a refusal leaves both files alone
     if checkpoint.record.history:
         checkpoints.save(replace(checkpoint, optimiser={}), folder / MODEL)
-    checkpoints.save(checkpoint, folder / RESUME)
+    checkpoints.write(whole, folder / RESUME)
+
+
+def load(folder: Path) -> Checkpoint:
+    """Return the checkpoint to resume from.
+
+    Format version 1 has no checksum, but its two files hold the same weights for the same epoch.
+    """
+    checkpoint = checkpoints.load(folder / RESUME)
+    try:
+        model = checkpoints.load(folder / MODEL)
+    except (ValueError, OSError):  # resuming writes it again
+        return checkpoint
+    if model.record == checkpoint.record:
+        for name, weight in checkpoint.weights.items():
+            if not torch.equal(weight, model.weights[name]):
+                raise ValueError(
+                    f"{folder / RESUME} and {MODEL} disagree on {name}, so one is damaged: "
+                    f"to resume anyway, move {MODEL} away"
+                )
+    return checkpoint
 
 
 def _numbered() -> dict[int, Path]:

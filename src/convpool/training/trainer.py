@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from time import perf_counter
 
 import torch
@@ -43,6 +43,10 @@ class Epoch:
     test_acc: float
     train_seconds: float
     test_seconds: float
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, astuple(self))) or self.train_seconds <= 0:
+            raise ValueError(f"an epoch has finite figures and takes some time, unlike {self}")
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ class Trainer:
         trained = perf_counter()
         guesses = self.guess(on_batch)
         self._check_finite("weights", self.model.state_dict().values())
+        self._check_finite("optimiser's averages", self.optimiser.state.values())
         self._check_finite("test scores", [guesses.probabilities])
         correct = int((guesses.classes == self.test.labels.cpu()).sum())
         seconds = trained - start, perf_counter() - trained
