@@ -142,3 +142,14 @@ def spoil_the_doubtful(target, source, w, start, flags, finish):
     for patch in tiles({axis: runs(size, 1) for axis, size in flags.shape.items()}):
         with only_if(flags[patch]):
             fill(target, math.nan)
+
+
+@pytest.mark.parametrize("loud", [slice(64), slice(-64, None)])
+def test_output_channels_may_weigh_the_input_channels_differently(loud, machine):
+    conv = Convolution(1, 32, 256, AXIS, AXIS)
+    x, w, bias, dy = operands(conv)
+    x[:, 0], w[:, 0] = x[:, 0] * 1e6, w[:, 0] * 1e-6
+    w[loud, 0] *= 1e6
+    x[0, 1, 6, 6] = 1e6
+    (y, *_), (expected, *_) = both(x, w, bias, dy, conv)
+    assert worst_error_beside_its_size(y, expected) < 2e-5

@@ -14,7 +14,7 @@ from convpool.cpu.staging import is_fit, scratch_like, staged_input
 from convpool.cpu.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.cpu.weights import allocate_panels, is_used_once, pack, panel_span
 from convpool.cpu.winograd import transforms
-from convpool.cpu.winograd.guard import doubtful_patches, find_gains
+from convpool.cpu.winograd.guard import PatchGuard, find_gains
 from convpool.cpu.winograd.patches import (
     CHAIN,
     POINTS,
@@ -49,11 +49,12 @@ def convolve(problem: Problem, bias: View | None) -> None:
     for tile in tiles(problem.cuts(size, "k", "nghwk"), parallel=True):
         with recorder().once(only_if=one_tile and y.shape["g"] == 1):
             source, points = transformed_input(problem, tile)
+            guard = PatchGuard(source, tile["h"].size, tile["w"].size)
         if shared:
             weights = shared.part(tile)
         else:
             weights = _transform_weights(problem, w[{axis: tile[axis] for axis in "gk"}])
-        flags = doubtful_patches(source, weights.gains, tile["h"].size, tile["w"].size)
+        flags = guard.doubtful_patches(weights.gains)
         start = bias and staged_input(bias[tile], "k", whole=True)
 
         target = y[whole_patches(tile)]
@@ -80,8 +81,8 @@ def _transform_weights(problem: Problem, w: View, shared: bool = False) -> Weigh
     if shared:
         recorder().barrier()
     for panel in tiles({axis: runs(plain.shape[axis], 1) for axis in "gp"}, parallel=shared):
-        transforms.transform(transforms.taps, points[panel], plain[panel], "pck")
         find_gains(gains[panel], plain[panel])
+        transforms.transform(transforms.taps, points[panel], plain[panel], "pck")
     return Weights(plain, points, gains)
 
 

@@ -12,6 +12,7 @@ are, with infinity and then NaN on top, and their difference measures a ratio.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -31,14 +32,18 @@ from convpool.simd import (
     loop,
     maximum,
     minimum,
+    only_if,
     recorder,
     reduce_lanes,
+    round_up,
     run,
+    select,
     when,
 )
 
 WIDEST_RATIO_BITS = 5  # windows in one patch may differ by a factor of 2⁵
 HEADROOM_BITS = 28  # transforms and sums must not overflow where the direct sum would not
+NEAR_GAINS = 4.0  # gains that differ by less than this are not worth a second look at the input
 TRANSFORM_GROWTH = 256.0  # more than the transform of the inputs can multiply a number by
 
 
@@ -85,13 +90,18 @@ def find_gains(gains: View, panels: View) -> None:
     run(_gains, gains, panels, width=full_width(panels))
 
 
-@kernel("c pc", fixed="c")
-def _over_panels(out: Array, gains: Array, *, width: int) -> None:
-    with cover(out.shape[0], width) as c:
-        most = Variable(constant(0, out.dtype, width))
-        with loop(gains.shape[0]) as p:
-            most.value = maximum(gains[p, Lanes(c, width)], most.value)
-        out[Lanes(c, width)] = most.value
+@kernel("x c pc", fixed="c")
+def _update_gains(changed: Array, held: Array, by_panel: Array, *, width: int) -> None:
+    """Take over each gain that is far from the one held, and say whether there was any."""
+    any_far = Variable(constant(0, changed.dtype, width))
+    with cover(held.shape[0], width) as start:
+        c, new = Lanes(start, width), Variable(constant(0, held.dtype, width))
+        with loop(by_panel.shape[0]) as p:
+            new.value = maximum(by_panel[p, c], new.value)
+        near = (new.value <= NEAR_GAINS * held[c]) & (held[c] <= NEAR_GAINS * new.value)
+        held[c] = select(near, held[c], new.value)
+        any_far.value |= (~near).to(changed.dtype)
+    changed[0] = reduce_lanes(maximum, any_far.value)
 
 
 @kernel("hw hwc c", fixed="c")
@@ -103,16 +113,6 @@ def _cell_magnitudes(out: Array, x: Array, gains: Array, *, width: int) -> None:
             # In this order, a number that overflows in the transform does so whatever its gain.
             most.value = maximum(_magnitude(x[h, w, c] * TRANSFORM_GROWTH * gains[c]), most.value)
         out[h, w] = reduce_lanes(maximum, most.value)
-
-
-def _cells(source: View, gains: View) -> View:
-    """The largest magnitude among the channels of each cell."""
-    width = fitting_width(source.shape["c"], full_width(source))
-    largest = recorder().allocate(gains.dtype, {axis: gains.shape[axis] for axis in "gc"})
-    run(_over_panels, largest, gains, width=width)
-    cells = recorder().allocate(_bits(source.dtype), {axis: source.shape[axis] for axis in "nghw"})
-    run(_cell_magnitudes, cells, source, largest, width=width)
-    return cells
 
 
 @kernel("hw hwij hwIJ", fixed="jJ")
@@ -129,18 +129,33 @@ def _fold(function: Callable[[Value, Value], Value], values: list[Value]) -> Val
     return functools.reduce(function, values)
 
 
-def doubtful_patches(source: View, gains: View, rows: int, columns: int) -> View:
-    """A flag for each patch of a padded input tile, of which rows × columns outputs are wanted."""
-    cells = _cells(source, gains).windows("h", "i", 6, 4).windows("w", "j", 6, 4)
-    # Outputs past the edge of the image see nothing but zeros, and must not count.
-    unused = np.full(
-        (4 * cells.shape["h"], 4 * cells.shape["w"]), np.iinfo(cells.dtype).max, cells.dtype
-    )
-    unused[:rows, :columns] = 0
-    table = recorder().table("hw", unused).split("h", "I", 4).split("w", "J", 4)
-    flags = recorder().allocate(cells.dtype, {axis: cells.shape[axis] for axis in "nghw"})
-    run(_flag_patches, flags, cells, table)
-    return flags
+class PatchGuard:
+    """For one padded input tile, of which rows × columns outputs are wanted."""
+
+    def __init__(self, source: View, rows: int, columns: int) -> None:
+        program, bits = recorder(), _bits(source.dtype)
+        # Outputs past the edge of the image see nothing but zeros, and must not count.
+        unused = np.full((round_up(rows, 4), round_up(columns, 4)), np.iinfo(bits).max, bits)
+        unused[:rows, :columns] = 0
+        self.source = source
+        self.unused = program.table("hw", unused).split("h", "I", 4).split("w", "J", 4)
+        patches = {**source.shape, **self.unused.shape}
+        self.flags = program.allocate(bits, {axis: patches[axis] for axis in "nghw"})
+        self.gains = program.allocate(source.dtype, {axis: source.shape[axis] for axis in "gc"})
+        fill(self.gains, math.nan)  # near no gain
+
+    def doubtful_patches(self, gains: View) -> View:
+        """A flag for each patch. Panels of weights with much the same gains share their flags."""
+        program, source = recorder(), self.source
+        width = fitting_width(source.shape["c"], full_width(source))
+        changed = program.allocate(self.flags.dtype, {"x": 1})
+        run(_update_gains, changed, self.gains, gains, width=width)
+        with only_if(changed.at(x=0)):
+            cells = program.allocate(self.flags.dtype, {a: source.shape[a] for a in "nghw"})
+            run(_cell_magnitudes, cells, source, self.gains, width=width)
+            patches = cells.windows("h", "i", 6, 4).windows("w", "j", 6, 4)
+            run(_flag_patches, self.flags, patches, self.unused)
+        return self.flags
 
 
 @kernel("xc xk cijk", fixed="k")
