@@ -38,6 +38,16 @@ for command, status in json.loads(sys.argv[1]):
     assert main(command) == status, command
 """
 
+# As `python -m convpool`. A thread of gloo's that is left at the end may abort the process.
+WATCHED = """
+import pathlib, runpy
+try:
+    runpy.run_module("convpool", run_name="__main__")
+finally:
+    threads = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+    assert not any("gloo" in name for name in threads), threads
+"""
+
 
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
@@ -63,9 +73,10 @@ def torchrun(processes, *arguments):
     return result
 
 
-def test_two_processes_train_as_one_does(capsys):
+def test_two_processes_train_as_one_does(capsys, tmp_path):
+    (tmp_path / "watched.py").write_text(WATCHED)
     options = [*TRAIN, "--model=lenet", "--epochs=2", "--json"]
-    lines = torchrun(2, "-m", "convpool", *options, "--out=two").stdout.splitlines()
+    lines = torchrun(2, "watched.py", *options, "--out=two").stdout.splitlines()
     assert sum(line.startswith("Epoch") for line in lines) == 2
     assert main([*options, "--out=one"]) == 0
     one, two = json.loads(capsys.readouterr().out.splitlines()[-1]), json.loads(lines[-1])

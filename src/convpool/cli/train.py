@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,12 +65,9 @@ def train(
         screen = Screen(team)
         workshop = Workshop(chosen_device, team, screen.say, screen.track, graph)
         try:
-            with (workshop.resume if resume else workshop.start)(options, folder) as job:
-                _introduce(job, screen)
-                _work(job, screen)
+            summary = _run((workshop.resume if resume else workshop.start)(options, folder), screen)
         except TeammateFailed:
             raise Exit(1) from None
-    summary = job.trainer.summary()
     screen.say(
         f"Test accuracy {summary['test_acc']:.1%} after {summary['seconds']:.1f} s, "
         f"training at {summary['examples_per_s']:,.0f} examples/s"
@@ -109,6 +107,14 @@ def _parse_size(text: str | None) -> Size | None:
     if not (sides := re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×,]\s*(\d{1,9})\s*)?", text)):
         raise BadParameter(f"--image-size takes a side or height x width, like 48x96, not {text!r}")
     return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _run(opening: AbstractContextManager[Job], screen: Screen) -> dict[str, float]:
+    """The job ends with this call, so that its model lets go of the team before that disbands."""
+    with opening as job:
+        _introduce(job, screen)
+        _work(job, screen)
+    return job.trainer.summary()
 
 
 def _introduce(job: Job, screen: Screen) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 from torch import Tensor, distributed
@@ -68,6 +69,9 @@ def assemble(device: torch.device) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield ALONE
         return
+    # DDP imports this, and its functions keep the group of that moment as a default argument. The
+    # group's threads would then outlive it, and now and then abort a process as it exits.
+    import_module("torch.distributed.nn")
     with_nccl = device.type == "cuda" and distributed.is_nccl_available()
     distributed.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo")
     try:
