@@ -1,6 +1,8 @@
-# The kernel and network tests on processors that QEMU emulates, under Linux. Other tests, and
-# pytest's options, go in ARGS: make test-arm ARGS="tests/cpu -k winograd"
+# The kernel and network tests on processors that QEMU emulates, under Linux.
+# make test-arm ARGS="--every 8 -n 2" runs an eighth of them in two processes.
+# make test-arm TESTS=tests/cpu runs others.
 
+TESTS := tests/simd tests/cpu tests/ops tests/nn
 EMULATED := .emulated
 ARM := $(abspath $(EMULATED)/arm)
 SYSROOT := $(ARM)/aarch64-conda-linux-gnu/sysroot
@@ -8,9 +10,9 @@ PYTHON_VERSION = $(shell $(BIN)/python -V | grep -o '3\.[0-9]*')
 
 .PHONY: test-arm test-no-avx qemu
 
-test-arm test-no-avx: ARGS = tests/simd tests/cpu tests/ops tests/nn
 test-arm test-no-avx: test-%: qemu $(EMULATED)/%/bin/emulated-python
-	PYTHONPATH=$(CURDIR)/src OMP_WAIT_POLICY=passive $(lastword $^) -m pytest $(ARGS)
+	PYTHONPATH=$(CURDIR)/src OMP_WAIT_POLICY=passive $(lastword $^) \
+		-m pytest -p sampling $(TESTS) $(ARGS)
 
 qemu:
 	@command -v qemu-aarch64 >/dev/null || { echo "Installing Debian's qemu-user"; \
@@ -38,7 +40,8 @@ $(EMULATED)/arm/bin/emulated-python: $(ARM)/.installed
 			'CPU implementer' 0x41 'CPU architecture' 8 'CPU variant' 0x4 'CPU part' 0xd0c \
 			'CPU revision' 1; echo; \
 	done > $(SYSROOT)/proc/cpuinfo
-	$(call write_launcher,qemu-aarch64 -cpu neoverse-n1 -L $(SYSROOT) -E LD_LIBRARY_PATH=$(ARM)/lib,$(ARM)/bin/python)
+	$(call write_launcher,qemu-aarch64 -cpu neoverse-n1 -L $(SYSROOT) \
+		-E LD_LIBRARY_PATH=$(ARM)/lib,$(ARM)/bin/python)
 
 # conda-forge has a Python for AArch64 with its C and C++ libraries, and pip fetches the wheels.
 $(ARM)/.installed: pyproject.toml | $(INSTALLED)
@@ -51,5 +54,5 @@ $(ARM)/.installed: pyproject.toml | $(INSTALLED)
 	@$(BIN)/pip install -q --upgrade --target $(ARM)/lib/python$(PYTHON_VERSION)/site-packages \
 		--only-binary :all: --platform manylinux2014_aarch64 \
 		$(patsubst %,--platform manylinux_2_%_aarch64,$(shell seq 28 -1 17)) \
-		$(TORCH) . expecttest hypothesis onnx onnxscript pytest
+		$(TORCH) . expecttest hypothesis onnx onnxscript pytest pytest-xdist
 	@touch $@
