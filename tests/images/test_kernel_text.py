@@ -66,6 +66,13 @@ def test_doubtful_files_are_refused(tmp_path, text, message):
         read_kernel(str(tmp_path / "k.txt"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["−1.5", "1 −1.5", "0,−1.5,0\n", "1 –1.5\n", "1\u00a0−1.5"])
+def test_a_lone_minus_sign_is_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (tmp_path / "k.txt").write_bytes(text.encode(encoding))
+    assert read_kernel(str(tmp_path / "k.txt")).min() == -1.5
+
+
 def test_npy_files_are_never_unpickled(tmp_path):
     np.save(tmp_path / "k.npy", np.array(KERNEL, ">f4", order="F"))
     assert read_kernel(str(tmp_path / "k.npy")).tolist() == KERNEL

@@ -36,15 +36,22 @@ def _read_file(path: Path) -> np.ndarray:
             return np.atleast_2d(np.lib.format.open_memmap(path, "r"))
         except ValueError as error:
             raise ValueError(f"{path} is not a .npy file of plain numbers: {error}") from error
-    decoded = charset_normalizer.from_path(path, threshold=1).best()
-    if decoded is None:
-        raise ValueError(f"{path} is neither text nor named .npy")
     # Comments and code fences go. A spreadsheet's #DIV/0! stays, to be reported.
-    text = re.sub(r"(?m)^\s*(%|//|```).*|#(?![A-Z/0]+[!?,;\t]|N/A).*", "", _plain(str(decoded)))
+    text = re.sub(r"(?m)^\s*(%|//|```).*|#(?![A-Z/0]+[!?,;\t]|N/A).*", "", _plain(_read_text(path)))
     # In one line of several numbers a cell, semicolons end rows. Otherwise they are a CSV file's.
     if re.fullmatch(r"\s*[^\n\r]*;\s*[^\s;]+,?[ \t]+[^\s;][^\n\r]*\s*", text):
         text = text.replace(";", "\n")
     return _parse(text, str(path), titled=True)
+
+
+def _read_text(path: Path) -> str:
+    """Bytes that are valid UTF-8 are that, though a lone minus sign also reads well as Thai."""
+    readings = charset_normalizer.from_path(path, threshold=1)
+    if not readings:
+        raise ValueError(f"{path} is neither text nor named .npy")
+    return str(
+        next((each for each in readings if "utf_8" in each.could_be_from_charset), readings[0])
+    )
 
 
 def _plain(text: str) -> str:
