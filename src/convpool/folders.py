@@ -8,7 +8,8 @@ from pathlib import Path
 IMAGE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".webp", ".gif", ".bmp"),
     *(".pgm", ".ppm", ".pbm", ".pnm"),
-    *(".heic", ".heif", ".avif", ".jxl"),  # unreadable, which the user should hear of
+    *(".apng", ".avif", ".heic", ".heif", ".hif"),
+    ".jxl",  # unreadable, which the user should hear of
 }
 MOST_FILES = 5_000_000
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN"}

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.ExifTags import GPS, IFD
 
 from convpool import filter2d
 from convpool.cli import main
@@ -172,3 +173,38 @@ def test_a_kernels_name_is_not_taken_for_a_file(dot):
     np.testing.assert_array_equal(
         filtered("dot.png", "o.png", "--kernel", "log"), filter2d(dot, "log")
     )
+
+
+def test_kernels_are_applied_in_turn(dot):
+    result = filtered("dot.png", "o.png", "--kernel", "gaussian", "--kernel", "sharpen")
+    np.testing.assert_array_equal(result, filter2d(filter2d(dot, "gaussian"), "sharpen"))
+
+
+def test_a_chain_shares_out_its_options(dot):
+    kernels = ["--kernel", "laplacian", "--kernel", "box", "--size", "2"]
+    result = filtered("dot.png", "o.tif", *kernels, "--dtype", "float32", "--abs")
+    signed = filter2d(dot, "laplacian", dtype=np.float32)
+    np.testing.assert_array_equal(result, np.abs(filter2d(signed, "box", size=2)))
+    assert main(["filter", "dot.png", "-o", "o.png", *kernels, "--sigma", "2"]) == 1
+
+
+def test_only_the_end_of_a_chain_loses_depth(dot):
+    Image.fromarray(dot.astype(np.uint16) * 301).save("deep.png")
+    options = ["--kernel", "1", "--kernel", "laplacian", "--dtype", "uint8", "--normalize"]
+    assert filtered("deep.png", "out.png", *options)[2, 0] == 227
+
+
+def test_a_format_that_is_only_read_becomes_png(dot):
+    Image.fromarray(dot).save("dot.avif")
+    assert main(["filter", "dot.avif", "-o", "out/"]) == 0
+    assert os.listdir("out") == ["dot.png"]
+
+
+@pytest.mark.parametrize("options", [[], ["--keep-location"]])
+def test_the_location_is_kept_only_if_asked(dot, options):
+    exif = Image.Exif()
+    exif[IFD.GPSInfo] = {GPS.GPSLatitudeRef: "N"}
+    Image.fromarray(dot).save("photo.jpg", exif=exif)
+    filtered("photo.jpg", "out.jpg", *options)
+    with Image.open("out.jpg") as written:
+        assert (IFD.GPSInfo in written.getexif()) == bool(options)

@@ -119,6 +119,13 @@ def test_saturation_happens_once():
     assert filter2d(odd, [[1]], dtype=np.int8).tolist() == [[0, 127, -128, 2, 4]]
 
 
+def log(x, sigma):
+    """SciPy's, less what that makes of a flat image."""
+    leak = ndimage.gaussian_laplace(np.ones((1, 1)), sigma)
+    blurred = ndimage.gaussian_filter(x, sigma, mode="mirror")
+    return ndimage.gaussian_laplace(x, sigma, mode="mirror") - leak * blurred
+
+
 NAMED = {
     "laplacian": lambda x: 9 * x - cv2.boxFilter(x, -1, (3, 3), normalize=False),
     "laplacian4": lambda x: -cv2.Laplacian(x, -1),
@@ -131,7 +138,7 @@ NAMED = {
     "prewitt": lambda x: ndimage.generic_gradient_magnitude(x, ndimage.prewitt, mode="mirror"),
     "roberts": lambda x: np.hypot(exact(x, np.diag([1, -1])), exact(x, np.diag([1, -1])[:, ::-1])),
     "gaussian": lambda x: ndimage.gaussian_filter(x, 1, mode="mirror"),
-    "log": lambda x: ndimage.gaussian_laplace(x, 1, mode="mirror"),
+    "log": lambda x: log(x, 1),
     "box": lambda x: cv2.blur(x, (3, 3)),
 }
 
@@ -147,10 +154,49 @@ def test_sizes_and_sigmas():
     for ours, theirs in [
         (filter2d(x, "gaussian", sigma=2), cv2.GaussianBlur(x, (0, 0), 2)),
         (filter2d(x, "gaussian", size=13), cv2.GaussianBlur(x, (13, 13), 0)),
-        (filter2d(x, "log", sigma=2.3), ndimage.gaussian_laplace(x, 2.3, mode="mirror")),
+        (filter2d(x, "log", sigma=2.3), log(x, 2.3)),
         (filter2d(x, "box", size=8), cv2.blur(x, (8, 8))),
     ]:
         assert_allclose(ours, theirs, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("size", [3, 5, 7, None])
+@pytest.mark.parametrize("sigma", [0.4, 3, None])
+def test_a_flat_image_has_no_curvature(size, sigma):
+    flat = np.full((9, 9), 200.0)
+    assert_allclose(filter2d(flat, "log", size=size, sigma=sigma), 0, atol=1e-11)
+
+
+@pytest.mark.parametrize(("dtype", "hidden"), [("int16", -9999), ("float32", np.nan)])
+def test_a_blur_leaves_masked_cells_out(dtype, hidden):
+    image = np.ma.MaskedArray(np.full((5, 6), 10, dtype), fill_value=hidden)
+    image[2, 2] = hidden
+    image[2, 2] = np.ma.masked
+    result = filter2d(image, "box")
+    assert_allclose(result.data, 10, rtol=1e-6)
+    assert_array_equal(result.mask, image.mask)
+    assert_array_equal(result.filled()[2, 2], image.data[2, 2], strict=True)
+
+
+@pytest.mark.parametrize("border", BORDERS)
+def test_a_masked_blur_is_a_weighted_mean_of_the_rest(border):
+    values, kernel = noise((9, 12, 2), "float64"), random.random((3, 4))
+    mask = random.random(values.shape) < 0.2
+    result = filter2d(np.ma.MaskedArray(np.where(mask, 1e30, values), mask), kernel, border)
+    share = 1 - exact(mask, kernel, border) / kernel.sum()
+    expected = exact(values * ~mask, kernel, border) / share
+    assert_array_equal(result.mask, mask[1:-1, 2:-1] if border == "valid" else mask)
+    assert_allclose(result.data, expected, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(("name", "reach"), [("laplacian4", 1), ("sobel", 2)])
+def test_a_difference_that_needs_a_masked_cell_is_masked(name, reach):
+    values, mask = noise((7, 8), "float64"), np.zeros((7, 8), bool)
+    mask[3, 3] = True
+    result = filter2d(np.ma.MaskedArray(np.where(mask, np.nan, values), mask), name)
+    reached = ndimage.binary_dilation(mask, ndimage.generate_binary_structure(2, reach))
+    assert_array_equal(result.mask, reached)
+    assert_allclose(result.compressed(), NAMED[name](values)[~reached], rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])

@@ -1,31 +1,17 @@
-"""Files are made by Pillow or by hand where possible, so that libvips does not check itself."""
+"""Files are made by Pillow or by hand where possible, so that the reader does not check itself."""
 
 import os
 import struct
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
-import pyvips
-from PIL import Image, ImageCms, ImageOps, ImageSequence
+from PIL import Image, ImageCms, ImageOps, ImageSequence, PngImagePlugin
+from pixel_samples import assert_same, noise, picture
 
-from convpool.imagefiles import Page, read_pages, write_pages
+from convpool.imagefiles import Metadata, Page, read_pages, write_pages
 from convpool.imagefiles.formats import TIFF_DEPTHS
-
-
-def noise(channels, dtype="uint8", size=(11, 17), seed=0):
-    random, shape = np.random.default_rng(seed), (*size, channels)
-    if np.dtype(dtype).kind == "f":
-        return (random.normal(size=shape) * 1000).astype(dtype)
-    return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-
-
-def picture(pixels):
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-
-
-def assert_same(actual, expected):
-    np.testing.assert_array_equal(actual, np.atleast_3d(expected), strict=True)
 
 
 def png_bytes(width, height, channels, depth, rows):
@@ -163,14 +149,14 @@ def test_every_page_of_a_tiff_goes_in_and_out(tmp_path, arrays):
             assert_same(expected, np.asarray(page))
 
 
-@pytest.mark.parametrize("suffix", [".gif", ".webp"])
+@pytest.mark.parametrize("suffix", [".gif", ".webp", ".png"])
 def test_animation_keeps_its_frames_and_timing(tmp_path, suffix):
     frames = [picture(noise(3, seed=seed)).quantize(16) for seed in range(3)]
     timing = {"duration": [50, 120, 300], "loop": 0}
     frames[0].save(tmp_path / "in.gif", save_all=True, append_images=frames[1:], **timing)
     write_pages(tmp_path / f"out{suffix}", read_pages(tmp_path / "in.gif"))
     pages = read_pages(tmp_path / f"out{suffix}")
-    assert [page.metadata["delay"] for page in pages] == timing["duration"]
+    assert [page.metadata.delay for page in pages] == timing["duration"]
     for page, frame in zip(pages, frames, strict=True):
         assert_same(page.colour, frame.convert("RGB"))
 
@@ -202,9 +188,12 @@ def test_names_are_only_names(tmp_path, name):
     assert_same(read_pages(tmp_path / name)[0].colour, noise(3))
 
 
-def test_contents_count_for_more_than_the_suffix(tmp_path):
-    picture(noise(3)).save(tmp_path / "really a png.jpg", "PNG")
-    assert_same(read_pages(tmp_path / "really a png.jpg")[0].colour, noise(3))
+@pytest.mark.parametrize("kind", ["PNG", "BMP", "PPM", "TIFF", "JPEG", "WEBP", "GIF"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.bmp", "a.pgm", "a"])
+def test_contents_count_for_more_than_the_suffix(tmp_path, kind, name):
+    picture(noise(3)).save(tmp_path / name, kind)
+    with Image.open(tmp_path / name) as image:
+        assert_same(read_pages(tmp_path / name)[0].colour, image.convert("RGB"))
 
 
 def test_a_changed_file_is_read_afresh(tmp_path):
@@ -229,17 +218,10 @@ def test_a_file_cut_short_is_refused(tmp_path, suffix, kept):
         read_pages(path)
 
 
-def test_an_animated_png_is_not_cut_to_one_frame(tmp_path):
-    second = picture(noise(3, seed=1))
-    picture(noise(3)).save(tmp_path / "in.png", save_all=True, append_images=[second])
-    with pytest.raises(ValueError, match="animated PNG"):
-        read_pages(tmp_path / "in.png")
-
-
 def test_a_stack_cut_short_is_refused(tmp_path):
     path = tmp_path / "cut.tif"
-    stack = pyvips.Image.new_from_array(noise(1, size=(400, 80)))
-    stack.tiffsave(str(path), page_height=80)
+    first, *rest = (picture(noise(1, size=(80, 80), seed=seed)) for seed in range(5))
+    first.save(path, save_all=True, append_images=rest)
     os.truncate(path, int(path.stat().st_size * 0.7))
     with pytest.raises(ValueError, match="cannot read"):
         read_pages(path)
@@ -252,8 +234,8 @@ def test_a_stack_cut_short_is_refused(tmp_path):
         ("huge.pgm", b"P5 900000 900000 255 0", "900000×900000 pixels"),
         ("page.png", b"<html>Not found</html>", "not a PNG, JPEG"),
         ("numbers.png", b"2 2\n1 2\n3 4\n", "not a PNG, JPEG"),
-        ("double.tif", tiff_bytes(noise(1, "float64"), "<"), "save it as float32"),
-        ("deep.ppm", b"P6 1 1 65535 123456", "would lose 8 bits"),
+        ("short.png", png_bytes(2, 9, 1, 8, [b"01"]), "Not enough image data"),
+        ("bright.pgm", b"P2 1 1 255 300", "maximum of 255"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -270,8 +252,8 @@ def test_unreadable_files_say_why(tmp_path, name, contents, message):
         ("a.png", [Page(noise(1, "float32"))], "PNG cannot hold float32 pixels; use .tif"),
         ("a.png", [Page(noise(1))] * 2, "PNG cannot hold 2 pages; use .tif"),
         ("a.gif", [Page(noise(1)), Page(noise(3))], "pages that differ"),
-        ("a.jpg", [Page.from_bands(noise(4), {})], "JPEG cannot hold transparency"),
-        ("a.gif", [Page.from_bands(noise(4), {})], "GIF cannot hold partial transparency"),
+        ("a.jpg", [Page.from_bands(noise(4), Metadata())], "JPEG cannot hold transparency"),
+        ("a.gif", [Page.from_bands(noise(4), Metadata())], "GIF cannot hold partial transparency"),
         ("a.pgm", [Page(noise(3))], "PGM cannot hold colour"),
         ("a.webp", [Page(noise(3, size=(1, 20_000)))], "WebP cannot hold 20000×1 pixels"),
         ("a.doc", [Page(noise(3))], "end its name in one of .png"),
@@ -287,3 +269,82 @@ def test_opaque_alpha_is_no_obstacle_to_jpeg(tmp_path):
     grey = np.full((8, 8, 3), 90, np.uint8)
     write_pages(tmp_path / "out.jpg", [Page(grey, np.full((8, 8), 255, np.uint8))])
     assert_same(read_pages(tmp_path / "out.jpg")[0].bands(), grey)
+
+
+@pytest.mark.parametrize("poster", [False, True])
+def test_an_animated_png_gives_every_frame(tmp_path, poster):
+    frames, notes = [noise(4, seed=seed) for seed in range(3)], PngImagePlugin.PngInfo()
+    notes.add_text("Comment", "x" * 5000)
+    first, *rest = map(picture, frames)
+    options = {"append_images": rest, "pnginfo": notes, "default_image": poster, "loop": 2}
+    first.save(tmp_path / "in.png", save_all=True, **options)
+    write_pages(tmp_path / "out.png", read_pages(tmp_path / "in.png"))
+    for page, frame in zip(read_pages(tmp_path / "out.png"), frames[poster:], strict=True):
+        assert_same(page.bands(), frame)
+        assert page.metadata.plays == 2
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_an_animation_cut_anywhere_is_refused_or_complete(tmp_path, kind):
+    path = tmp_path / "cut"
+    first, *rest = (picture(noise(3, size=(3, 4), seed=seed)).quantize(4) for seed in range(3))
+    if kind == "TIFF":  # or palettes would make up most of it
+        first, *rest = (frame.convert("RGB") for frame in (first, *rest))
+    first.save(path, kind, save_all=True, append_images=rest, duration=50)
+    whole = [page.colour for page in read_pages(path)]
+    assert len(whole) == 3
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
+        with suppress(ValueError):
+            np.testing.assert_array_equal([page.colour for page in read_pages(path)], whole)
+
+
+def test_a_gif_keeps_its_transparency_and_plays_once(tmp_path):
+    holes = [np.where(noise(1, seed=seed)[..., 0] > 99, 255, 0).astype("u1") for seed in (1, 2)]
+    once = Metadata(plays=1)
+    write_pages(tmp_path / "out.gif", [Page(noise(3), alpha, once) for alpha in holes])
+    for page, alpha in zip(read_pages(tmp_path / "out.gif"), holes, strict=True):
+        np.testing.assert_array_equal(page.alpha, alpha)
+        np.testing.assert_array_equal(page.colour[alpha > 0], noise(3)[alpha > 0])
+        assert page.metadata.plays == 1
+
+
+@pytest.mark.parametrize(
+    ("contents", "samples", "maximum"),
+    [
+        (b"P5 2 1 4095\n\x0d\x3e\x00\x01", np.array([[3390, 1]], "u2"), 4095),
+        (b"P2\n# a note\n2 1\n4095\n3390 # another\n1\n", np.array([[3390, 1]], "u2"), 4095),
+        (b"P5 2 1 100\n\x32\x01", np.array([[50, 1]], "u1"), 100),
+        (b"P6 1 1 1023\n\x03\xff\x00\x01\x01\x00", np.array([[[1023, 1, 256]]], "u2"), 1023),
+    ],
+)
+def test_netpbm_samples_keep_their_values_and_maximum(tmp_path, contents, samples, maximum):
+    (tmp_path / "in.pnm").write_bytes(contents)
+    write_pages(tmp_path / "out.pnm", read_pages(tmp_path / "in.pnm"))
+    [page] = read_pages(tmp_path / "out.pnm")
+    assert_same(page.colour, samples)
+    assert page.metadata.maximum == maximum
+
+
+def test_a_sixteen_bit_png_keeps_its_metadata(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    write_pages(tmp_path / "out.png", [Page(noise(3, "uint16"), None, Metadata(profile))])
+    [page] = read_pages(tmp_path / "out.png")
+    assert_same(page.colour, noise(3, "uint16"))
+    assert page.metadata.profile == profile
+
+
+@pytest.mark.parametrize("suffix", [".bmp", ".ppm", ".png", ".jpg", ".gif", ".webp", ".tif"])
+def test_a_full_disk_leaves_the_old_file(tmp_path, suffix):
+    """A limit on the size of files makes the system take part of a write, as a full disk does."""
+    resource, path = pytest.importorskip("resource"), tmp_path / f"out{suffix}"
+    pages, limits = [Page(noise(3, size=(40, 40)))], resource.getrlimit(resource.RLIMIT_FSIZE)
+    write_pages(path, pages)
+    before = path.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 10, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"too large.*out{suffix}"):
+            write_pages(path, pages)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]

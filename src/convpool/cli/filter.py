@@ -13,7 +13,7 @@ from convpool.cli.terminal import complain, say
 from convpool.images import SAMPLE
 from convpool.images.files import check_spared, pair_up
 from convpool.images.filtering import BORDERS, DTYPES
-from convpool.images.kernels import NAMES, make_kernels
+from convpool.images.kernels import NAMES, make_chain
 
 if TYPE_CHECKING:
     from convpool.images.job import Job
@@ -25,13 +25,17 @@ def filter_images(
     ],
     images: Annotated[
         list[Path] | None,
-        Argument(help="PNG, JPEG, TIFF, WebP, GIF, BMP or PGM files, or folders."),
+        Argument(help="PNG, JPEG, TIFF, WebP, GIF, AVIF, HEIC, BMP or PGM files, or folders."),
     ] = None,
     sample: Annotated[bool, Option("--sample", help="Filter the cameraman photograph.")] = False,
     kernel: Annotated[
-        str,
-        Option(help=f'{", ".join(NAMES)}; sobel-x; rows, as "0 1 0; 1 -4 1; 0 1 0"; or a file.'),
-    ] = "laplacian",
+        list[str] | None,
+        Option(
+            help=f'{", ".join(NAMES)}; sobel-x; rows, as "0 1 0; 1 -4 1; 0 1 0"; or a file. '
+            "Repeat it to apply several in turn.",
+            show_default="laplacian",
+        ),
+    ] = None,
     size: Annotated[int | None, Option(help="The side of a box, gaussian or log.")] = None,
     sigma: Annotated[float | None, Option(help="The spread of a gaussian or log.")] = None,
     border: Annotated[str, Option(help=f"{', '.join(BORDERS)}.")] = "reflect",
@@ -52,26 +56,32 @@ def filter_images(
     compare: Annotated[
         Path | None, Option(help="Draw the input and the result side by side.", metavar="FIGURE")
     ] = None,
+    keep_location: Annotated[
+        bool, Option("--keep-location", help="Keep the GPS position in a photograph's EXIF.")
+    ] = False,
 ) -> None:
     """Find edges in images, or blur, sharpen or otherwise filter them."""
-    # Late, because only this command needs libvips.
-    from convpool.images.effects import Effect
-    from convpool.images.job import Job
+    # Late, because only this command needs the decoders.
+    from convpool.images.effects import chain
+    from convpool.images.job import Job, PageStep
     from convpool.images.kernel_text import read_kernel
-    from convpool.images.preparing import Resize
+    from convpool.images.preparing import Resize, to_grey
 
     inputs = [Path(os.path.expanduser(path)) for path in images or []] + [SAMPLE] * sample
     if not inputs:
         raise BadParameter("name an image or a folder, or try --sample")
-    given = read_kernel(kernel)
+    kernel = kernel or ["laplacian"]
+    given = list(map(read_kernel, kernel))
     try:
-        kernels = make_kernels(given, size, sigma)
+        kernels = make_chain(given, size, sigma)
     except TypeError as error:
-        raise ValueError(f"{kernel}: {error}") from error
-    depth = np.dtype(_choice("--dtype", dtype, DTYPES[:-1])) if dtype else None
-    effect = Effect(kernels, _choice("--border", border, BORDERS), absolute, normalize, depth)
-    caption = given.capitalize() if isinstance(given, str) else "Result"
-    job = Job(effect, grey, Resize.parse(resize) if resize else None, compare, caption)
+        raise ValueError(f"{', '.join(kernel)}: {error}") from error
+    depth = np.dtype(_choice("--dtype", dtype, DTYPES)) if dtype else None
+    effects = chain(kernels, _choice("--border", border, BORDERS), absolute, normalize, depth)
+    preparations: list[PageStep] = [to_grey] if grey else []
+    preparations += [Resize.parse(resize)] if resize else []
+    caption = ", ".join(each if isinstance(each, str) else "result" for each in given).capitalize()
+    job = Job(preparations, [*effects], keep_location, compare, caption)
 
     target = Path(os.path.expanduser(output))
     many = (
@@ -82,7 +92,10 @@ def filter_images(
         raise BadParameter(f"--format is for a folder of results; end {output} in the suffix")
     if compare:
         _check_figure(compare, pairs)
-    check_spared([*pairs, Path(kernel)], [*pairs.values(), *filter(None, [compare])])
+    check_spared(
+        [*pairs, *(Path(os.path.expanduser(each)) for each in kernel)],
+        [*pairs.values(), *filter(None, [compare])],
+    )
     if many:
         _filter_many(job, pairs)
     else:
@@ -101,7 +114,11 @@ def _pair_up(inputs: list[Path], folder: Path, suffix: str | None) -> dict[Path,
     names = tuple(ending[1:] for each in FORMATS for ending in each.suffixes)
     if not folder.is_dir() and (folder.exists() or folder.suffix[1:].lower() in names):
         raise ValueError(f"several images need a folder for their results, not the file {folder}")
-    return pair_up(inputs, folder, suffix and "." + _choice("--format", suffix.lstrip("."), names))
+    chosen = suffix and "." + _choice("--format", suffix.lstrip("."), names)
+    # A format that can only be read, such as HEIC, becomes PNG.
+    return pair_up(
+        inputs, folder, lambda own: chosen or (own if own[1:].lower() in names else ".png")
+    )
 
 
 def _check_figure(figure: Path, pairs: dict[Path, Path]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convpool.imagefiles.page import Page, are_alike
 
-TIFF_DEPTHS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")
+TIFF_DEPTHS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,15 @@ class Format:
     alpha: bool = False
     soft_alpha: bool = True  # whether a pixel may be partly transparent
     frames: bool = False  # several pages of one size
+    animations: bool = False  # the same, but only if they came from an 8-bit animation
     pages: bool = False  # several pages of any size
     longest_side: int = 2**31 - 1
 
     def lacks(self, pages: list[Page]) -> str | None:
         """The first thing about `pages` that this format cannot hold."""
-        if len(pages) > 1 and not (self.frames or self.pages):
+        animated = all(p.metadata.delay is not None and p.colour.itemsize == 1 for p in pages)
+        many = self.frames or self.pages or (self.animations and animated)
+        if not pages or (len(pages) > 1 and not many):
             return f"{len(pages)} pages"
         if not self.pages and not are_alike(pages):
             return "pages that differ in size, depth or channels"
@@ -49,14 +52,14 @@ class Format:
         return None
 
 
-PNG = Format("PNG", (".png",), ("uint8", "uint16"), alpha=True)
+PNG = Format("PNG", (".png", ".apng"), ("uint8", "uint16"), alpha=True, animations=True)
 TIFF = Format("TIFF", (".tif", ".tiff"), TIFF_DEPTHS, channels=None, alpha=True, pages=True)
 JPEG = Format("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), longest_side=65_500)
 WEBP = Format("WebP", (".webp",), alpha=True, frames=True, longest_side=16_383)
 GIF = Format("GIF", (".gif",), alpha=True, soft_alpha=False, frames=True, longest_side=65_535)
 BMP = Format("BMP", (".bmp",))
 PGM = Format("PGM", (".pgm",), ("uint8", "uint16"), channels=(1,))
-PPM = Format("PPM", (".ppm", ".pnm"))
+PPM = Format("PPM", (".ppm", ".pnm"), ("uint8", "uint16"))
 FORMATS = (PNG, TIFF, JPEG, WEBP, GIF, BMP, PGM, PPM)
 
 

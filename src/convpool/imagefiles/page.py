@@ -1,25 +1,27 @@
 """One picture out of a file. Most files hold one; a TIFF or an animation may hold many."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from convpool.imagefiles.metadata import Metadata
+
 LUMA = (0.299, 0.587, 0.114)  # red, green and blue's shares of grey, by ITU-R BT.601
+# Decoded pixels, all pages together: 715 megapixels of 8-bit RGB.
+MOST_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True, eq=False)
 class Page:
     """Upright pixels, in the file's own depth."""
 
-    colour: np.ndarray  # (H, W, C): grey, RGB, or the five or more bands of a scientific TIFF
+    colour: np.ndarray  # (H, W, C): grey, RGB, or any number of bands of a scientific TIFF
     alpha: np.ndarray | None = None  # (H, W), of the same dtype, not multiplied into the colour
-    # What a result should inherit, by libvips's names: colour profile, resolution, frame timing.
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
 
     @classmethod
-    def from_bands(cls, bands: np.ndarray, metadata: dict[str, Any]) -> "Page":
-        """Split (H, W) or (H, W, bands) pixels. The last of two or four bands is alpha."""
+    def from_bands(cls, bands: np.ndarray, metadata: Metadata) -> "Page":
+        """Split grey or RGB pixels, (H, W) or (H, W, bands), from the alpha that may follow."""
         bands = np.atleast_3d(bands)
         if bands.shape[2] in (2, 4):
             return cls(bands[..., :-1], bands[..., -1], metadata)
@@ -46,3 +48,12 @@ def white(dtype: np.dtype) -> int:
 def are_alike(pages: list[Page]) -> bool:
     """Whether all pages have the same size, depth and channels."""
     return len({(page.colour.shape, page.colour.dtype, page.alpha is None) for page in pages}) == 1
+
+
+def check_size(width: int, height: int, size: int) -> None:
+    """Refuse, before decoding, pixels that would take more than the limit."""
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"it claims {width}×{height} pixels and {size / 2**30:,.1f} GiB in all; "
+            f"the limit is {MOST_BYTES / 2**30:g} GiB"
+        )

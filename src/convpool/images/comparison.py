@@ -18,7 +18,7 @@ def save_comparison(before: Page, after: Page, caption: str, path: Path) -> None
     panels = figure.subplots(1, 2)
     for panel, page, title in zip(panels, (before, after), ("Input", caption), strict=True):
         height, width, _ = page.colour.shape
-        small = page if max(height, width) <= LONGEST_SIDE else Resize(LONGEST_SIDE)(page)
+        small = page if max(height, width) <= LONGEST_SIDE else Resize(LONGEST_SIDE)([page])[0]
         panel.imshow(_as_shown(small))
         panel.set_title(f"{title}, {width}×{height}", parse_math=False)
         panel.set_axis_off()

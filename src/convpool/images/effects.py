@@ -1,19 +1,30 @@
-"""Filters the pages of a file: alpha, absolute values and stretched contrast.
+"""Filters the pages of a file: alpha, missing cells, absolute values and stretched contrast.
 
 These need responses before they are rounded, so a page is taken a band of rows at a time.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from convpool.cpu.filtering import filter_axis
 from convpool.cpu.image_tiles import gather, scatter
-from convpool.imagefiles import Page, are_alike, white
-from convpool.images.filtering import apply_kernels, filtered_shape, precision_for
+from convpool.imagefiles import Metadata, Page, are_alike, nodata, white
+from convpool.imagefiles.grid import Grid
+from convpool.images.filtering import correlate_inside, filtered_shape, precision_for
+from convpool.images.masked import anchors, filter_known, is_blur, weighted_blur
 
 VALUES_AT_ONCE = 2**20
+
+
+class Response(NamedTuple):
+    """Some rows of a result, in floats."""
+
+    colour: np.ndarray
+    opacity: np.ndarray  # which may have no channel
+    missing: np.ndarray | np.bool_ = np.False_
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,10 +34,13 @@ class Effect:
     absolute: bool = False
     normalize: bool = False
     dtype: np.dtype | None = None
+    widen_only: bool = False  # whether a page that `dtype` cannot hold keeps its own
 
     def __call__(self, pages: list[Page]) -> list[Page]:
         if not are_alike(pages):
             return [result for page in pages for result in self([page])]
+        if self.widen_only and self.dtype and not np.can_cast(pages[0].colour.dtype, self.dtype):
+            return replace(self, dtype=None)(pages)
         # Frames are stretched alike, or an animation would flicker.
         extremes = self._extremes(pages) if self.normalize else None
         return [self._filter(page, extremes) for page in pages]
@@ -41,53 +55,77 @@ class Effect:
             raise ValueError(f"--dtype {dtype} would clip its {own} pixels: add --normalize")
         colour = np.empty(filtered_shape(page.colour.shape, self.kernels, self.border), dtype)
         alpha = None if page.alpha is None else np.empty((*colour.shape[:2], 1), dtype)
-        for rows, response, opacity in self._responses(page):
+        metadata = self._metadata(page.metadata, dtype)
+        for rows, (response, opacity, missing) in self._responses(page):
             if extremes:
                 low, high = extremes
                 response = (response - low) / ((high - low) or 1) * white(dtype)
             _store(colour[rows], response)
+            if metadata.nodata is not None:
+                nodata.mark(colour[rows], missing, metadata.nodata)
             if alpha is not None:
                 _store(alpha[rows], opacity * (white(dtype) / white(own)))
-        return replace(page, colour=colour, alpha=None if alpha is None else alpha[..., 0])
+        return Page(colour, None if alpha is None else alpha[..., 0], metadata)
+
+    def _metadata(self, metadata: Metadata, dtype: np.dtype) -> Metadata:
+        if self.border == "valid":
+            _, rows, columns = self.kernels.shape
+            metadata = metadata.on(Grid(start=(columns // 2, rows // 2)))
+        if metadata.nodata is None:
+            return metadata
+        return replace(metadata, nodata=nodata.value_in(dtype, metadata.nodata))
 
     def _extremes(self, pages: list[Page]) -> tuple[float, float]:
         low, high = np.inf, -np.inf
-        for _, response, _ in (band for page in pages for band in self._responses(page)):
-            finite = np.isfinite(response)
-            low = float(response.min(initial=low, where=finite))
-            high = float(response.max(initial=high, where=finite))
+        for _, response in (band for page in pages for band in self._responses(page)):
+            counts = np.isfinite(response.colour) & ~response.missing
+            low = float(response.colour.min(initial=low, where=counts))
+            high = float(response.colour.max(initial=high, where=counts))
         return (low, high) if low <= high else (0, 1)
 
-    def _responses(self, page: Page) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Each band's rows, its filtered colour, and its alpha, which may have no channel."""
+    def _responses(self, page: Page) -> Iterator[tuple[slice, Response]]:
         (height, width, channels), (_, rows, columns) = page.colour.shape, self.kernels.shape
         down, across = (
             filter_axis(height, rows, self.border),
             filter_axis(width, columns, self.border),
         )
         precision = precision_for(page.colour.dtype, self.dtype or page.colour.dtype)
-        blurs = self.kernels.min() >= 0 < self.kernels.max() and not page.is_opaque
+        softens = is_blur(self.kernels) and not page.is_opaque
         bands, step = page.bands(), max(VALUES_AT_ONCE // (width * channels), 2 * rows)
         for top in range(0, down.outputs, step):
             count = min(step, down.outputs - top)
             shape = count + rows - 1, across.outputs + columns - 1, bands.shape[2]
             padded = np.empty(shape, precision)
             gather(padded[None], bands, top - down.low, -across.low, 0, self.border)
-            centres = padded[rows // 2 :, columns // 2 :][:count, : across.outputs]
-            if blurs:
-                response, opacity = self._blur(padded, centres[..., :channels])
-            else:
-                response = apply_kernels(padded, self.kernels, "valid")[..., :channels]
-                opacity = centres[..., channels:]
-            yield slice(top, top + count), np.abs(response) if self.absolute else response, opacity
+            response = self._respond(page, padded[..., :channels], padded[..., channels:], softens)
+            if self.absolute:
+                response = response._replace(colour=np.abs(response.colour))
+            yield slice(top, top + count), response
 
-    def _blur(self, padded: np.ndarray, unchanged: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A pixel counts as much as it shows, and the outline softens too."""
-        weighted = padded * padded[..., -1:]
-        weighted[..., -1] = padded[..., -1]
-        sums = apply_kernels(weighted, self.kernels, "valid")
-        opacity = sums[..., -1:] / float(self.kernels.sum(dtype=np.float64))
-        return np.divide(sums[..., :-1], opacity, out=unchanged.copy(), where=opacity > 0), opacity
+    def _respond(
+        self, page: Page, colour: np.ndarray, alpha: np.ndarray, softens: bool
+    ) -> Response:
+        kernels = self.kernels
+        if page.metadata.nodata is not None:
+            # Compared in the page's own type, to which the file's text was rounded.
+            holes = nodata.find(colour.astype(page.colour.dtype), page.metadata.nodata)
+            response, missing = filter_known(colour, holes, kernels, correlate_inside)
+            return Response(response, anchors(alpha, kernels), missing)
+        if softens:  # a pixel counts as much as it shows, and the outline softens too
+            response, opacity = weighted_blur(colour, alpha, kernels, correlate_inside)
+            return Response(np.where(opacity > 0, response, anchors(colour, kernels)), opacity)
+        return Response(correlate_inside(colour, kernels), anchors(alpha, kernels))
+
+
+def chain(
+    kernels: list[np.ndarray], border: str, absolute: bool, normalize: bool, dtype: np.dtype | None
+) -> list[Effect]:
+    """Each kernel in turn. The options shape the last result; a wider `dtype` serves them all."""
+    *earlier, last = kernels
+    return [
+        *(Effect(each, border, dtype=dtype, widen_only=True) for each in earlier),
+        Effect(last, border, absolute, normalize, dtype),
+    ]
 
 
 def _store(pixels: np.ndarray, values: np.ndarray) -> None:

@@ -2,14 +2,14 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
 
 from convpool.folders import find_images
 
 
-def pair_up(inputs: list[Path], folder: Path, suffix: str | None) -> dict[Path, Path]:
+def pair_up(inputs: list[Path], folder: Path, suffix_for: Callable[[str], str]) -> dict[Path, Path]:
     """Each image's place in `folder`. It keeps its name, with a number if that is taken."""
     wanted: dict[Path, Path] = {}
     seen: set[str] = set()
@@ -17,7 +17,7 @@ def pair_up(inputs: list[Path], folder: Path, suffix: str | None) -> dict[Path, 
         for source, name in _images(given, folder):
             if (real := os.path.realpath(source)) not in seen:
                 seen.add(real)
-                wanted[source] = folder / (name.with_suffix(suffix) if suffix else name)
+                wanted[source] = folder / name.with_suffix(suffix_for(name.suffix))
 
     pairs, taken, reserved = {}, set(), set(map(_folded, wanted.values()))
     for source, target in wanted.items():

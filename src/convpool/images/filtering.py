@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convpool.cpu import filtering
+from convpool.cpu.image_tiles import gather
 from convpool.cpu.numpy_programs import ArrayProgram, is_addressable
 from convpool.geometry import GeometryError
 from convpool.images import fourier
 from convpool.images.factors import factorise, fixed_point
 from convpool.images.kernels import make_kernels
+from convpool.images.masked import filter_known
 
 BORDERS = ("reflect", "symmetric", "replicate", "circular", "zeros", "valid")
 DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64")
@@ -35,13 +37,54 @@ def filter2d(
 
     `kernel` is an array or a name, such as "sobel" or "gaussian", which takes `size` and `sigma`.
     The result has the image's dtype, unless given another, and is rounded and saturated once.
+    A masked array gives a masked array, which no masked value has reached.
 
     >>> filter2d(np.array([[0, 0, 90, 0]], np.uint8), [[-1, 3, -1]])
     array([[  0,   0, 255,   0]], dtype=uint8)
     >>> filter2d(np.array([[0, 0, 90, 0]], np.uint8), [[-1, 3, -1]], "valid", dtype=np.int16)
     array([[-90, 270]], dtype=int16)
     """
-    return apply_kernels(np.asarray(image), make_kernels(kernel, size, sigma), border, dtype)
+    kernels = make_kernels(kernel, size, sigma)
+    if isinstance(image, np.ma.MaskedArray):
+        return _filter_masked(image, kernels, border, dtype)
+    return apply_kernels(np.asarray(image), kernels, border, dtype)
+
+
+def _filter_masked(
+    image: np.ma.MaskedArray, kernels: np.ndarray, border: str, dtype: DTypeLike | None
+) -> np.ma.MaskedArray:
+    if not np.ma.is_masked(image):
+        return np.ma.MaskedArray(apply_kernels(image.data, kernels, border, dtype))
+    own = image.dtype.newbyteorder("=")
+    dtype = own if dtype is None else np.dtype(dtype)
+    shape = filtered_shape(image.shape, kernels, border)
+    values = _padded(image.data.astype(precision_for(own, dtype)), kernels, border)
+    missing = _padded(np.ma.getmaskarray(image).astype(np.uint8), kernels, border) != 0
+    response, missing = filter_known(values, missing, kernels, correlate_inside)
+    fill = image.fill_value if dtype == own else None
+    return np.ma.MaskedArray(rounded(response, dtype), missing, fill_value=fill).reshape(shape)
+
+
+def _padded(image: np.ndarray, kernels: np.ndarray, border: str) -> np.ndarray:
+    image, (_, rows, columns) = np.atleast_3d(image), kernels.shape
+    if border == "valid":
+        return image
+    height, width, channels = image.shape
+    padded = np.empty((height + rows - 1, width + columns - 1, channels), image.dtype)
+    gather(padded[None], image, -(rows // 2), -(columns // 2), 0, border)
+    return padded
+
+
+def correlate_inside(padded: np.ndarray, kernels: np.ndarray) -> np.ndarray:
+    return apply_kernels(padded, kernels, "valid")
+
+
+def rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats as pixels of `dtype`: integers are rounded and saturated, and NaN becomes 0."""
+    if dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    limits = np.iinfo(dtype)
+    return np.nan_to_num(values.clip(limits.min, limits.max), copy=False).round().astype(dtype)
 
 
 def apply_kernels(

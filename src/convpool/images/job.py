@@ -1,24 +1,25 @@
 """Filters image files into others."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from convpool.imagefiles import read_pages, write_pages
-from convpool.images.effects import Effect
-from convpool.images.preparing import Resize, to_grey
+from convpool.imagefiles import Page, read_pages, write_pages
 
 # Decoding and encoding take most of the time, on one core each. Each worker holds a whole image.
 WORKERS = min(4, os.cpu_count() or 1)
 
+# A step sees all of a file's pages, whose metadata says how they are stacked.
+PageStep = Callable[[list[Page]], list[Page]]
+
 
 @dataclass(frozen=True)
 class Job:
-    effect: Effect
-    grey: bool = False
-    resize: Resize | None = None
+    preparations: list[PageStep]  # a figure shows the input after these
+    effects: list[PageStep]
+    keep_location: bool = False
     figure: Path | None = None
     caption: str = ""
 
@@ -26,12 +27,11 @@ class Job:
         """Write one file, and describe it."""
         pages = read_pages(source)
         try:
-            pages = list(map(to_grey, pages)) if self.grey else pages
-            pages = list(map(self.resize, pages)) if self.resize else pages
-            results = self.effect(pages)
+            pages = _in_turn(self.preparations, pages)
+            results = _in_turn(self.effects, pages)
         except ValueError as error:
             raise ValueError(f"cannot filter {source}: {error}") from error
-        write_pages(target, results)
+        write_pages(target, results, keep_location=self.keep_location)
         if self.figure:
             from convpool.images.comparison import save_comparison  # late: matplotlib is slow
 
@@ -52,3 +52,9 @@ class Job:
 
         with ThreadPoolExecutor(WORKERS) as pool:
             yield from pool.map(attempt, pairs, pairs.values())
+
+
+def _in_turn(steps: list[PageStep], pages: list[Page]) -> list[Page]:
+    for step in steps:
+        pages = step(pages)
+    return pages

@@ -6,6 +6,7 @@ Two kernels are the x and y parts of a gradient, whose magnitude is wanted.
 import math
 import numbers
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,7 +34,8 @@ GRADIENTS = {
     "scharr": _gradient(3, 10, 3),
     "roberts": np.array([[[1, 0], [0, -1]], [[0, 1], [-1, 0]]]),  # along the two diagonals
 }
-SIZED = ("gaussian", "log", "box")
+BELLS = ("gaussian", "log")
+SIZED = (*BELLS, "box")
 NAMES = (*FIXED, *GRADIENTS, *SIZED)
 
 
@@ -41,10 +43,10 @@ def make_kernels(
     kernel: str | ArrayLike, size: int | None = None, sigma: float | None = None
 ) -> np.ndarray:
     if isinstance(kernel, str):
-        return _named(kernel.strip().lower().replace("_", "-"), size, sigma)
+        return _named(_spelled(kernel), size, sigma)
     if size is not None or sigma is not None:
         raise ValueError(f"size and sigma are for {', '.join(SIZED)}, not for a kernel of numbers")
-    array = np.asarray(kernel)
+    array = np.ma.filled(kernel, 0)  # a masked weight is left out
     if array.dtype.kind not in "biuf":
         raise TypeError(f"a kernel is a name or real numbers, not {array.dtype}")
     if array.ndim != 2 or array.size == 0:
@@ -53,6 +55,23 @@ def make_kernels(
     if max(array.shape) > LONGEST_SIDE:
         raise ValueError(f"a kernel's sides are at most {LONGEST_SIDE}, not {array.shape}")
     return array[None]
+
+
+def make_chain(
+    kernels: list[str | np.ndarray], size: int | None, sigma: float | None
+) -> list[np.ndarray]:
+    """`size` and `sigma` go to the kernels that take them. If none does, the first says so."""
+    names = [_spelled(kernel) if isinstance(kernel, str) else "" for kernel in kernels]
+
+    def share(value: Any, takers: tuple[str, ...]) -> list[Any]:
+        unwanted = set(takers).isdisjoint(names)
+        return [value if unwanted or name in takers else None for name in names]
+
+    return list(map(make_kernels, kernels, share(size, SIZED), share(sigma, BELLS)))
+
+
+def _spelled(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
 
 
 @lru_cache(32, typed=True)
@@ -65,7 +84,7 @@ def _named(name: str, size: int | None, sigma: float | None) -> np.ndarray:
         )
     if size is not None and not (isinstance(size, numbers.Integral) and 0 < size <= LONGEST_SIDE):
         raise ValueError(f"size is a whole number from 1 to {LONGEST_SIDE}, not {size!r}")
-    if family in ("gaussian", "log"):
+    if family in BELLS:
         return _gaussian(size, sigma, laplacian=family == "log")[None]
     if sigma is not None or (size is not None and family != "box"):
         raise ValueError(f"{family} takes no {'size' if sigma is None else 'sigma'}")
@@ -90,5 +109,7 @@ def _gaussian(size: int | None, sigma: float | None, laplacian: bool) -> np.ndar
     bell /= bell.sum()
     if not laplacian:
         return np.outer(bell, bell)
-    curvature = bell * (squares - 1) / sigma**2
+    # A whole bell's variance is 1 in these units. Cut off and sampled it is not, and only its own
+    # makes the weights add up to 0, so that a flat image has no curvature.
+    curvature = bell * (squares - bell @ squares) / sigma**2
     return np.outer(curvature, bell) + np.outer(bell, curvature)

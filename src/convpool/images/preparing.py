@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyvips
+import torch
 
-from convpool.imagefiles import LUMA, Page, white
-from convpool.imagefiles.read import MOST_BYTES
-from convpool.images.filtering import precision_for
+from convpool.imagefiles import LUMA, MOST_BYTES, Page, nodata
+from convpool.imagefiles.grid import Grid
+from convpool.images.filtering import precision_for, rounded
+
+ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -26,41 +28,72 @@ class Resize:
             raise ValueError(f"--resize takes WIDTHxHEIGHT, the longer side or 50%, not {text!r}")
         return cls(int(found[1]), int(found[2]) if found[2] else None, bool(found[3]))
 
-    def __call__(self, page: Page) -> Page:
-        height, width, channels = page.colour.shape
+    def __call__(self, pages: list[Page]) -> list[Page]:
+        sizes = [self._size(page) for page in pages]
+        pixel_bytes = (page.colour[0, 0].nbytes for page in pages)
+        if sum(h * w * each for (h, w), each in zip(sizes, pixel_bytes, strict=True)) > MOST_BYTES:
+            height, width = sizes[0]
+            raise ValueError(f"{width}×{height} pixels pass the limit of {MOST_BYTES >> 30} GiB")
+        return list(map(_resize, pages, sizes))
+
+    def _size(self, page: Page) -> tuple[int, int]:
+        if self.height:
+            return self.height, self.width
+        height, width, _ = page.colour.shape
         scale = self.width / (100 if self.percent else max(width, height))
-        new = max(round(width * scale), 1), max(round(height * scale), 1)
-        new = (self.width, self.height) if self.height else new
-        if new[0] * new[1] * channels * page.colour.itemsize > MOST_BYTES:
-            raise ValueError(f"{new[0]}×{new[1]} pixels pass the limit of {MOST_BYTES >> 30} GiB")
-        image, opaque = _as_floats(page.bands()), white(page.colour.dtype)
-        if page.alpha is not None:  # or hidden colours would seep out
-            image = image.premultiply(max_alpha=opaque)
-        image = image.resize(new[0] / width, vscale=new[1] / height)
-        if page.alpha is None:
-            return replace(page, colour=_as_pixels(image, page.colour.dtype))
-        bands = _as_pixels(image.unpremultiply(max_alpha=opaque), page.colour.dtype)
-        return replace(page, colour=bands[..., :-1], alpha=bands[..., -1])
+        return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
-def to_grey(page: Page) -> Page:
-    channels = page.colour.shape[2]
-    if channels == 1:
-        return page
+def _resize(page: Page, size: tuple[int, int]) -> Page:
+    (height, width, channels), dtype = page.colour.shape, page.colour.dtype
+    colour = np.empty((*size, channels), dtype)
+    for channel in range(channels):
+        colour[..., channel] = _resize_band(page, page.colour[..., channel], size)
+    alpha = None if page.alpha is None else rounded(_resample(page.alpha, size), dtype)
+    return Page(colour, alpha, page.metadata.on(Grid(step=(width / size[1], height / size[0]))))
+
+
+def _resize_band(page: Page, band: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if (marker := page.metadata.nodata) is not None:
+        known = ~nodata.find(band, marker)
+        values, share = _resample_weighted(np.where(known, band, 0), known, size)
+        pixels = rounded(values, band.dtype)
+        nodata.mark(pixels, share < 0.5, marker)
+        return pixels
+    if page.alpha is None or page.is_opaque:
+        return rounded(_resample(band, size), band.dtype)
+    return rounded(_resample_weighted(band, page.alpha, size)[0], band.dtype)
+
+
+def _resample_weighted(
+    band: np.ndarray, weights: np.ndarray, size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """So that what is hidden or missing does not seep out."""
+    weights = weights.astype(precision_for(band.dtype, band.dtype))
+    sums, share = _resample(band * weights, size), _resample(weights, size)
+    return np.divide(sums, share, out=np.zeros_like(sums), where=share > 0), share
+
+
+def _resample(plane: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bicubic, and widened as it shrinks so that every pixel counts."""
+    floats = torch.from_numpy(plane.astype(precision_for(plane.dtype, plane.dtype)))[None, None]
+    return torch.nn.functional.interpolate(floats, size, mode="bicubic", antialias=True)[
+        0, 0
+    ].numpy()
+
+
+def to_grey(pages: list[Page]) -> list[Page]:
+    return [page if page.colour.shape[2] == 1 else _grey(page) for page in pages]
+
+
+def _grey(page: Page) -> Page:
+    (height, width, channels), dtype = page.colour.shape, page.colour.dtype
     if channels != 3:
         raise ValueError(f"--gray needs red, green and blue, not {channels} channels")
-    grey = _as_pixels(_as_floats(page.colour).recomb([list(LUMA)]), page.colour.dtype)
-    metadata = {name: value for name, value in page.metadata.items() if name != "icc-profile-data"}
-    return Page(grey, page.alpha, metadata)
-
-
-# libvips works on demand, a few rows at a time, so the floats between these two are never stored.
-def _as_floats(pixels: np.ndarray) -> pyvips.Image:
-    single = precision_for(pixels.dtype, pixels.dtype) == np.float32
-    return pyvips.Image.new_from_array(pixels).cast("float" if single else "double")
-
-
-def _as_pixels(image: pyvips.Image, dtype: np.dtype) -> np.ndarray:
-    rounded = image if dtype.kind == "f" else image.rint()
-    formats = pyvips.vimage.TYPESTR_TO_FORMAT
-    return rounded.cast(formats[dtype.str]).numpy().reshape(image.height, image.width, -1)
+    grey, shares = np.empty((height, width, 1), dtype), np.array(LUMA)[:, None]
+    for top in range(0, height, ROWS_AT_ONCE):  # so that few floats are held
+        rows = slice(top, top + ROWS_AT_ONCE)
+        grey[rows] = rounded(page.colour[rows] @ shares, dtype)
+    if (marker := page.metadata.nodata) is not None:
+        nodata.mark(grey, nodata.find(page.colour, marker).any(axis=2, keepdims=True), marker)
+    return Page(grey, page.alpha, replace(page.metadata, profile=None))
