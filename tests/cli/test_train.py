@@ -4,13 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 from idx_files import NAMES, write_dataset
 from PIL import Image
 from torch.testing import assert_close
 
 from convpool.cli import main
-from convpool.training import checkpoints, runs
+from convpool.training import checkpoints, image_folder, runs
 from convpool.training.job import Job
 from convpool.training.trainer import Trainer
 
@@ -280,3 +282,26 @@ def test_bad_input_gets_one_line(capsys, option, status, words):
 def test_the_command_itself(capsys, arguments, status, words):
     assert main(arguments) == status
     assert words in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+def test_every_band_of_a_tiff_is_learnt_from(tmp_path, monkeypatch, capsys, bands):
+    """Only the last band tells the classes apart. Taken for alpha, it would bleach the others."""
+    monkeypatch.setattr(Job, "draw_mistakes", DRAW_MISTAKES)
+    for label, level in ("dry", 20), ("wet", 200):
+        (tmp_path / "tiles" / label).mkdir(parents=True)
+        tile = np.full((16, 16, bands), 90, np.uint8)
+        tile[..., -1] = level
+        for n in range(4):
+            layout = {"photometric": "minisblack", "planarconfig": "contig"}
+            tifffile.imwrite(f"tiles/{label}/{n}.tif", tile, **layout)
+    Image.new("RGB", (16, 16), "red").save("tiles/wet/photo.png")
+    data = image_folder.load(tmp_path / "tiles")
+    assert {tuple(image[-2:, 0, 0].tolist()) for image in data.train.images} == {
+        (90, 20),
+        (90, 200),
+    }
+    assert f"photo.png: it has 3 channels, not {bands}" in capsys.readouterr().out
+    assert main(["train", "--data", "tiles", "--epochs", "1", "--out", "run"]) == 0
+    assert main(["predict", "run", "tiles/wet/0.tif"]) == 0
+    assert main(["predict", "run", "tiles/wet/photo.png"]) == 1

@@ -120,7 +120,7 @@ def _run(opening: AbstractContextManager[Job], screen: Screen) -> dict[str, floa
 def _introduce(job: Job, screen: Screen) -> None:
     data, record, trainer = job.data, job.record, job.trainer
     channels, height, width = record.preprocessing.shape
-    kind = "grey" if channels == 1 else "colour"
+    kind = {1: "grey", 3: "colour"}.get(channels, f"{channels}-band")
     backend = record.platform.backend
     ours = backend == "triton" or (backend == "convpool" and trainer.device.type == "cpu")
     processes = f" in {trainer.team.size} processes" if trainer.team.size > 1 else ""

@@ -23,7 +23,7 @@ def to_floats(pixels: Tensor) -> Tensor:
 class Preprocessing:
     """What an image file is made into before a model sees it."""
 
-    channels: int  # 1 for grey, 3 for RGB
+    channels: int  # 1 for grey, 3 for RGB, or the bands of a scientific TIFF
     height: int
     width: int
     # The levels that become black and white in images of over 8 bits, as shares of the largest
@@ -35,11 +35,12 @@ class Preprocessing:
     levels_first: bool = False
 
     def __post_init__(self) -> None:
-        if self.channels not in (1, 3) or not 0 < self.white - self.black < math.inf:
-            raise ValueError(f"images need 1 or 3 channels and black below white, unlike {self}")
-        if self.height * self.width > MOST_PIXELS:
+        if self.channels < 1 or not 0 < self.white - self.black < math.inf:
+            raise ValueError(f"images need a channel and black below white, unlike {self}")
+        most = MOST_PIXELS * 3 // max(self.channels, 3)  # many bands leave room for fewer
+        if self.height * self.width > most:
             raise ValueError(
-                f"images of {self.height}×{self.width} pass the limit of {MOST_PIXELS:,} pixels"
+                f"images of {self.height}×{self.width} pass the limit of {most:,} pixels"
             )
 
     @property

@@ -56,9 +56,11 @@ def load(
         raise ValueError(f"{folder} has its own held-out images: leave out --validation")
     for note in listing.notes:
         say(note)
-    size = size or _usual_size(listing.train)
-    _check_limits(folder, listing.train + listing.test, size)
-    train, test = (_read(files, size, say, track) for files in (listing.train, listing.test))
+    usual_channels, usual_size = _usual_shape(listing.train)
+    channels, size = form.channels if form else usual_channels, size or usual_size
+    _check_limits(folder, listing.train + listing.test, size, channels)
+    preview = partial(pixels.preview, size=size, channels=channels)
+    train, test = (_read(files, preview, say, track) for files in (listing.train, listing.test))
     classes = _classes(folder, train, test)
     if not test:
         train, test = _hold_out(train, validation or VALIDATION, seed, say)
@@ -69,27 +71,28 @@ def load(
     return Dataset(train_set, test_set, classes, form, str(folder))
 
 
-def _usual_size(files: Sequence[Labelled]) -> Size:
-    """The median size of a few images, scaled down to one that trains quickly."""
-    sizes = []
+def _usual_shape(files: Sequence[Labelled]) -> tuple[int, Size]:
+    """The median channels and size of a few images, scaled down to one that trains quickly."""
+    shapes = []
     for file in files[:: max(1, len(files) // SIZE_SAMPLES)]:
         with suppress(ValueError, OSError):  # it is named when all are read
-            sizes.append(pixels.open_picture(file.path).planes.shape[1:])
-    sides = [median_low(side) for side in zip(*sizes or [(LARGEST_DEFAULT_SIDE,) * 2], strict=True)]
+            shapes.append(pixels.open_picture(file.path).planes.shape)
+    shapes = shapes or [(3, LARGEST_DEFAULT_SIDE, LARGEST_DEFAULT_SIDE)]
+    channels, *sides = map(median_low, zip(*shapes, strict=True))
     scale = min(1, LARGEST_DEFAULT_SIDE / max(sides))
     height, width = (max(SMALLEST_SIDE, round(side * scale)) for side in sides)
-    return height, width
+    return channels, (height, width)
 
 
-def _check_limits(folder: Path, files: Sequence[Labelled], size: Size) -> None:
+def _check_limits(folder: Path, files: Sequence[Labelled], size: Size, channels: int) -> None:
     height, width = size
     if not SMALLEST_SIDE <= min(size) <= max(size) <= LARGEST_SIDE:
         raise ValueError(
             f"--image-size takes sides from {SMALLEST_SIDE} to {LARGEST_SIDE}, not {height}×{width}"
         )
-    if (needed := len(files) * 3 * height * width) > MAX_BYTES:
+    if (needed := len(files) * max(channels, 3) * height * width) > MAX_BYTES:
         raise ValueError(
-            f"{len(files):,} colour images of {height}×{width} take {needed / 2**30:,.1f} GiB, "
+            f"{len(files):,} images of {height}×{width} take {needed / 2**30:,.1f} GiB, "
             f"and the limit is {MAX_BYTES >> 30} GiB: choose a smaller --image-size"
         )
     if (classes := len({file.label for file in files})) > MOST_CLASSES:
@@ -97,11 +100,14 @@ def _check_limits(folder: Path, files: Sequence[Labelled], size: Size) -> None:
 
 
 def _read(
-    files: Sequence[Labelled], size: Size, say: Callable[[str], None], track: Tracker
+    files: Sequence[Labelled],
+    preview: Callable[[Path], pixels.Preview],
+    say: Callable[[str], None],
+    track: Tracker,
 ) -> list[Decoded]:
     if not files:
         return []
-    previews = pixels.read_all(partial(pixels.preview, size=size), [file.path for file in files])
+    previews = pixels.read_all(preview, [file.path for file in files])
     results = list(track(previews, total=len(files)))
     decoded = []
     for file, result in zip(files, results, strict=True):

@@ -84,7 +84,8 @@ def _draw_mistake(
     axes: Axes, x: float, y: float, data: Dataset, guesses: Guesses, index: int
 ) -> None:
     """Draw one test image around the point (x, y), with its captions below."""
-    image = data.test.images[index].permute(1, 2, 0).expand(-1, -1, 3).numpy()
+    planes = data.test.images[index]
+    image = planes[: 3 if len(planes) >= 3 else 1].permute(1, 2, 0).expand(-1, -1, 3).numpy()
     down, across = 0.55 * np.divide(image.shape[:2], max(image.shape[:2]))
     axes.imshow(image, extent=(x - across, x + across, y + down, y - down), interpolation="nearest")
     truth, guess = data.classes[data.test.labels[index]], data.classes[guesses.classes[index]]

@@ -22,7 +22,7 @@ READERS = min(8, os.cpu_count() or 1)
 class Picture(NamedTuple):
     """A file's first page, in its own size and depth."""
 
-    planes: np.ndarray  # (1 or 3, height, width)
+    planes: np.ndarray  # (channels, height, width)
     opacity: np.ndarray | None  # from 0 to 1
     full: int  # its type's largest integer, or 1 for floats
 
@@ -36,13 +36,11 @@ class Preview(NamedTuple):
 
 
 def open_picture(path: Path) -> Picture:
-    from convpool.imagefiles import read_pages, white  # late: IDX files need no libvips
+    from convpool.imagefiles import read_pages, white  # late: IDX files need no decoders
 
     page = read_pages(path)[0]
     planes = page.colour.transpose(2, 0, 1)
-    if len(planes) not in (1, 3):
-        raise ValueError(f"cannot use {path}: it has {len(planes)} channels, not grey or RGB")
-    if all(np.array_equal(plane, planes[0]) for plane in planes[1:]):
+    if len(planes) == 3 and all(np.array_equal(plane, planes[0]) for plane in planes[1:]):
         planes = planes[:1]  # grey, though saved as colour
     full = white(page.colour.dtype)
     opacity = None if page.alpha is None or page.is_opaque else page.alpha / np.float32(full)
@@ -51,9 +49,18 @@ def open_picture(path: Path) -> Picture:
     return Picture(planes, opacity, full)
 
 
+def _open_like(path: Path, channels: int) -> Picture:
+    """Grey and RGB can be made of each other. Other bands must match in number."""
+    picture = open_picture(path)
+    if (own := len(picture.planes)) != channels and {own, channels} != {1, 3}:
+        wanted = "grey or RGB" if channels in (1, 3) else channels
+        raise ValueError(f"cannot use {path}: it has {own} channels, not {wanted}")
+    return picture
+
+
 def read(path: Path, form: Preprocessing) -> np.ndarray:
     """Return a file as bytes of the shape `form.shape`."""
-    picture, size = open_picture(path), (form.height, form.width)
+    picture, size = _open_like(path, form.channels), (form.height, form.width)
     if picture.full == 255:
         return with_channels(_resized_bytes(picture, size), form)
     if form.levels_first:
@@ -62,8 +69,8 @@ def read(path: Path, form: Preprocessing) -> np.ndarray:
     return with_channels(255 * ((shares - form.black) / (form.white - form.black)).clip(0, 1), form)
 
 
-def preview(path: Path, size: Size) -> Preview:
-    planes, opacity, full = picture = open_picture(path)
+def preview(path: Path, size: Size, channels: int) -> Preview:
+    planes, opacity, full = picture = _open_like(path, channels)
     if full == 255:
         return Preview(len(planes), _resized_bytes(picture, size))
     visible = planes[:, opacity > 0] if opacity is not None and (opacity > 0).any() else planes
