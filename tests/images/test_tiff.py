@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -64,6 +65,14 @@ def test_libtiffs_files_look_as_they_do_to_it(mode, codec):
     image = picture(ramp()).convert(mode)
     image.save("in.tif", compression=codec)
     assert_near(read().colour, np.atleast_3d(image.convert("L" if mode == "1" else "RGB")), 6)
+
+
+def test_lerc_keeps_its_nans():
+    heights = noise(1, "float32", size=(16, 32))[..., 0]
+    heights[3, 5:9] = np.nan
+    strip = imagecodecs.lerc_encode(heights, masks=~np.isnan(heights), version=4)
+    imwrite("in.tif", iter([strip]), shape=heights.shape, dtype="float32", compression="lerc")
+    assert_same(read().colour, heights)
 
 
 def test_a_jpeg_tile_that_lost_its_data_is_refused():

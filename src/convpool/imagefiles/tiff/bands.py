@@ -3,19 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage, TiffPageSeries
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage, TiffPageSeries
 
 from convpool.imagefiles.colours import from_cmyk, from_lab
 from convpool.imagefiles.metadata import Metadata
 from convpool.imagefiles.page import Page, white
 
 LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB)
-
-
-def needs_libtiff(page: TiffPage) -> bool:
-    """tifffile turns YCbCr into RGB only inside plain JPEG tiles."""
-    plain_jpeg = page.compression in (COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY)
-    return page.photometric == PHOTOMETRIC.YCBCR and not (plain_jpeg and page.planarconfig == 1)
 
 
 def decoded_bytes(series: TiffPageSeries) -> int:

@@ -1,20 +1,19 @@
 """Which pictures a TIFF holds, and along which axes."""
 
 import math
-import mmap
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any, BinaryIO
 
-import imagecodecs
 import numpy as np
-from tifffile import TiffFile, TiffPage, TiffPageSeries
+from tifffile import TiffFile, TiffPageSeries
 
 from convpool.imagefiles.exif import upright
 from convpool.imagefiles.metadata import Stack
 from convpool.imagefiles.page import Page, check_size, white
 from convpool.imagefiles.tiff import bands, damage, ome
+from convpool.imagefiles.tiff.planes import decode_planes
 from convpool.imagefiles.tiff.tags import metadata_of
 
 ORIENTATION = 274
@@ -58,27 +57,10 @@ def _without_overviews(found: list[TiffPageSeries]) -> list[TiffPageSeries]:
 
 def _pages(series: TiffPageSeries, described: dict[str, Any] | None) -> Iterator[Page]:
     first = series.keyframe
-    planes = _planes(series)
+    planes = decode_planes(series)
     metadata = replace(metadata_of(series), ome=described, stack=_stack(series, len(planes)))
     for plane in planes:
         yield upright(bands.interpret(plane, first, metadata), first.tags.valueof(ORIENTATION))
-
-
-def _planes(series: TiffPageSeries) -> np.ndarray:
-    """(planes, H, W, samples), whether the file keeps a pixel's samples together or apart."""
-    if bands.needs_libtiff(series.keyframe):
-        return np.stack([_decode_with_libtiff(page.aspage()) for page in series if page])
-    apart, depth, height, width, together = series.keyframe.shaped
-    pixels = series.asarray()
-    if pixels.size != series.size:
-        raise ValueError(f"it holds {pixels.size:,} of its {series.size:,} samples")
-    stored = pixels.reshape(-1, apart, depth, height, width, together)
-    return np.moveaxis(stored, 1, -1).reshape(-1, height, width, apart * together)
-
-
-def _decode_with_libtiff(page: TiffPage) -> np.ndarray:
-    with mmap.mmap(page.parent.filehandle.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        return imagecodecs.tiff_decode(contents, page.index, asrgb=True)[..., :3]
 
 
 def _stack(series: TiffPageSeries, planes: int) -> Stack | None:
