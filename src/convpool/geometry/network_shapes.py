@@ -61,7 +61,8 @@ def _fit(layer: Layer, x: Any, *others: Any) -> tuple[Dims, Convolution | Poolin
             geometry = fit_pooling(x, *astuple(layer))
         case AdaptivePool(mode, size):
             geometry = fit_adaptive(x, mode, size)
-        case BatchNorm(training):
+        case BatchNorm(training, _, eps):
+            _require(eps > 0 if training else eps >= 0)
             *_, mean, variance = others
             _require(all(shape in (None, x[1:2]) for shape in others) and mean == variance)
             _require(math.prod(x) > x[1] if training else mean is not None)

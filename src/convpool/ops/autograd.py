@@ -9,10 +9,16 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from convpool.internals import (
+    forward_mode_enabled,
+    has_dispatch_mode,
+    is_transforming,
+    unwatched_apply,
+    version,
+)
 from convpool.ops.launch import Launcher, Layouts, launcher, layouts_of
 from convpool.ops.on_gpu import TRITON
 from convpool.ops.passes import Pass, Tensors
@@ -44,14 +50,9 @@ def needs_grad(tensors: Tensors) -> bool:
     return False
 
 
-def is_transforming() -> bool:
-    """Whether a torch.func transform or forward-mode AD is under way."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def ordinary_layouts(tensors: Tensors, cuda: bool = False) -> Layouts | None:
     """The tensors' layouts, if a kernel may be launched on them behind the dispatcher's back."""
-    return None if _len_torch_dispatch_stack() else layouts_of(tensors, cuda)
+    return None if has_dispatch_mode() else layouts_of(tensors, cuda)
 
 
 def _layouts_for(step: Pass, tensors: Tensors) -> Layouts | None:
@@ -64,6 +65,24 @@ def _compute(step: Pass, tensors: Tensors) -> Tensors:
     if layouts is None:
         return call_registered(step, tensors)
     return launcher(step, layouts, torch.get_num_threads())(tensors)
+
+
+class Remembered:
+    """Inputs that only `differentiate` reads. Until it does, changing them is no error."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._versions = [t if t is None else version(t) for t in tensors]
+
+    def unchanged(self) -> Tensors:
+        for tensor, expected in zip(self._tensors, self._versions, strict=True):
+            if tensor is not None and version(tensor) != expected:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {tuple(tensor.shape)} is at version "
+                    f"{version(tensor)}; expected version {expected} instead"
+                )
+        return self._tensors
 
 
 def differentiate(
@@ -99,9 +118,7 @@ class Convpool(Function):
         return None, None, *_gradients(ctx, grads, ctx.needs_input_grad[2:])
 
 
-# Function.apply spends microseconds looking for transforms and their wrappers, which its callers
-# here have already ruled out.
-record = super(Function, Convpool).apply  # type: ignore[misc]
+record = unwatched_apply(Convpool)
 
 
 class Transformed(Function):
@@ -127,7 +144,7 @@ class Transformed(Function):
     def jvp(ctx: Any, *tangents: Any) -> Tensors:
         # PyTorch turns forward mode off in here, which would make a jvp of this jvp zero. With it
         # on again, the saved tensors must shed the tangents that are being pushed through.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_mode_enabled():
             saved = [
                 t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors
             ]

@@ -10,21 +10,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import (
-    _any_requires_grad,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from convpool.geometry import GeometryError
+from convpool.internals import (
+    any_requires_grad,
+    has_function_mode,
+    is_transforming,
+    is_watched,
+    wants_standard_operators,
+)
 from convpool.ops import on_gpu
-from convpool.ops.autograd import apply, is_transforming, record
+from convpool.ops.autograd import apply, record
 from convpool.ops.launch import (
     CACHE_SIZE,
     DTYPES,
@@ -63,16 +62,12 @@ def operator(choose: Function, stock: Function) -> Callable[[F], F]:
 
 def call(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Any:
     """Compute a public function."""
-    if not (
-        is_dynamo_compiling()
-        or _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or is_transforming()
-    ) and (layouts := layouts_of(tensors, cuda := getattr(tensors[0], "is_cuda", False))):
+    if not is_watched() and (
+        layouts := layouts_of(tensors, cuda := getattr(tensors[0], "is_cuda", False))
+    ):
         if cuda and torch.is_autocast_enabled("cuda"):
             return _call_in_general(function, tensors, arguments)
-        recording = is_grad_enabled() and _any_requires_grad(*tensors)
+        recording = is_grad_enabled() and any_requires_grad(*tensors)
         try:
             shortcut = _shortcut(function, layouts, cuda, recording, get_num_threads(), *arguments)
         except TypeError:  # a list cannot be a key; any other mistake is met again below
@@ -125,9 +120,7 @@ def _is_overridden(tensors: Tensors) -> bool:
     """Whether a mode, torch.fx or a plain subclass is to be shown the public function first."""
     if is_dynamo_compiling() or torch.compiler.is_exporting():
         return False
-    return _is_torch_function_mode_enabled() or (
-        has_torch_function(tensors) and not _is_foreign(tensors)
-    )
+    return has_function_mode() or (has_torch_function(tensors) and not _is_foreign(tensors))
 
 
 def route(function: Function, tensors: Tensors, arguments: tuple[Any, ...]) -> Pass | str:
@@ -171,20 +164,13 @@ def _reason_for_pytorch(tensors: Tensors) -> str | None:
 
 def _is_foreign(tensors: Tensors) -> bool:
     """Whether something is watching that knows PyTorch's operators and not ours."""
-    # In PyTorch 2.10, is_exporting() is also true under torch.compile. Its flag is not.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if wants_standard_operators():
         return True
     kinds = [type(t) for t in tensors if isinstance(t, Tensor)]
     subclasses = [kind for kind in kinds if kind is not Tensor and kind is not Parameter]
     if is_dynamo_compiling():
         return len(subclasses) > 0
-    modes = [type(mode).__module__ for mode in _get_current_dispatch_mode_stack()]
-    transforms = [transform.key() for transform in get_interpreter_stack() or ()]
-    return (
-        "torch.utils.flop_counter" in modes
-        or TransformType.Functionalize in transforms
-        or any(map(_redefines_operators, subclasses))
-    )
+    return any(map(_redefines_operators, subclasses))
 
 
 def _redefines_operators(subclass: type) -> bool:

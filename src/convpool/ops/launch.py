@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.nn import Parameter
 
 from convpool import cpu
+from convpool.internals import empty_strided_cpu
 from convpool.ops.on_gpu import TRITON
 from convpool.ops.passes import Pass, Tensors
 
@@ -147,8 +147,7 @@ def _allocator(example: Tensor) -> Callable[[], Tensor]:
         return partial(
             cpu.allocate, torch.empty(0, dtype=example.dtype, device="cpu"), shape, strides
         )
-    # What torch.compile's own code allocates with: half the cost of torch.empty.
-    return partial(_empty_strided_cpu, shape, strides, example.dtype)
+    return partial(empty_strided_cpu, shape, strides, example.dtype)
 
 
 def _zeros(step: Pass, tensors: Tensors) -> Tensors:

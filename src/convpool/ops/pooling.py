@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from convpool.geometry import AdaptiveAxis, Axis, Pooling
-from convpool.ops.autograd import apply, is_transforming, ordinary_layouts
+from convpool.internals import is_watched
+from convpool.ops.autograd import apply
+from convpool.ops.launch import layouts_of
 from convpool.ops.on_gpu import planners
 from convpool.ops.passes import Kernel, Pass, Tensors, empty, fold, unfold
 from convpool.ops.registry import registered
@@ -177,12 +179,9 @@ class PoolGrad(PoolPass):
 
 def _is_last_derivative(dy: Tensor, choices: Tensor | None) -> bool:
     """Whether a backward pass goes straight to its kernel, neither traced nor transformed."""
-    return not (
-        torch.compiler.is_dynamo_compiling()
-        or torch.is_grad_enabled()
-        or is_transforming()
-        or ordinary_layouts((dy, choices), dy.is_cuda) is None
-    )
+    if is_watched() or torch.is_grad_enabled():
+        return False
+    return layouts_of((dy, choices), dy.is_cuda) is not None
 
 
 def _axis(numbers: Sequence[int]) -> Axis | AdaptiveAxis:

@@ -3,8 +3,9 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -217,9 +218,14 @@ def _gains(network: Network) -> bool:
     return len(network.nodes) > 1 and any(isinstance(node.layer, heavy) for node in network.nodes)
 
 
-@lru_cache(256)
+# Captures share the plans of equal networks, and the plans go with the last capture.
+_fused: WeakValueDictionary[Network, Fused] = WeakValueDictionary()
+
+
 def _runner(network: Network) -> Callable[..., Any]:
-    return Fused(network) if _gains(network) else lambda *tensors: interpret(network, tensors)
+    if _gains(network):
+        return _fused.setdefault(network, Fused(network))
+    return lambda *tensors: interpret(network, tensors)
 
 
 def _step(node: Node) -> Step | None:

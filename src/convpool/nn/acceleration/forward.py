@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import _has_any_global_hook
 
+from convpool.internals import is_watched
 from convpool.nn.acceleration.capture import Capture, capture
 from convpool.nn.acceleration.sandbox import is_constant
 
@@ -62,7 +62,7 @@ class Captures:
 def _reason_for_python(tensors: list[Tensor], constants: list[Any]) -> str:
     if _has_any_global_hook():
         return "a global hook is registered"
-    if _is_torch_function_mode_enabled() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_watched():
         return "a tracer or a mode is watching"
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "autocast is on"

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import Function
 
 from convpool.geometry.network import BatchNorm, Network, Node
-from convpool.ops.autograd import differentiate, is_transforming, ordinary_layouts
+from convpool.internals import is_watched, unwatched_apply
+from convpool.ops.autograd import Remembered, differentiate
 from convpool.ops.fused.interpreter import interpret
 from convpool.ops.fused.launch import Launcher, plan
-from convpool.ops.launch import Layouts
+from convpool.ops.launch import Layouts, layouts_of
 from convpool.ops.passes import Tensors
 
 PLANS_PER_NETWORK = 32
@@ -23,10 +23,7 @@ INTERPRETED = "layer by layer: programs take float32 batches in CPU memory"
 
 def _plain_layouts(tensors: Tensors) -> Layouts | None:
     """The layouts, unless something wants to see, or change, each operator."""
-    watched = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transforming()
-    if watched or _is_torch_function_mode_enabled() or torch.is_autocast_enabled("cpu"):
-        return None
-    return ordinary_layouts(tensors)
+    return None if is_watched() or torch.is_autocast_enabled("cpu") else layouts_of(tensors)
 
 
 class Fused:
@@ -69,10 +66,10 @@ class FusedNetwork(Function):
         memo, outputs = launcher.forward(tensors)
         ctx.launcher, read = launcher, launcher.plan.saved_inputs
         ctx.save_for_backward(memo, *[tensors[value] for value in read])
-        # The others serve second derivatives only, and changing them in place is no error.
-        ctx.others = list(tensors)
+        others: list[Any] = list(tensors)
         for value in read:
-            ctx.others[value] = None
+            others[value] = None
+        ctx.others = Remembered(others)
         ctx.set_materialize_grads(False)
         learning, values = launcher.plan.learning, launcher.network.outputs
         ctx.mark_non_differentiable(
@@ -82,19 +79,18 @@ class FusedNetwork(Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Tensors:
-        launcher, (memo, *saved), tensors = ctx.launcher, ctx.saved_tensors, list(ctx.others)
+        launcher, (memo, *saved) = ctx.launcher, ctx.saved_tensors
+        layouts = None if torch.is_grad_enabled() or is_watched() else layouts_of(gradients)
+        again = layouts is None or not launcher.matches(memo, saved)
+        tensors = list(ctx.others.unchanged()) if again else [None] * launcher.network.inputs
         for value, tensor in zip(launcher.plan.saved_inputs, saved, strict=True):
             tensors[value] = tensor
-        layouts = (
-            None if torch.is_grad_enabled() or is_transforming() else ordinary_layouts(gradients)
-        )
-        if layouts is None or not launcher.matches(memo, saved):
+        if again:
             return None, *_differentiate(launcher.network, tensors, gradients)
         return None, *launcher.backward(memo, tensors, gradients, layouts)
 
 
-# As in `ops.autograd`: the caller has ruled out what Function.apply would look for.
-_record = super(Function, FusedNetwork).apply  # type: ignore[misc]
+_record = unwatched_apply(FusedNetwork)
 
 
 def _differentiate(network: Network, tensors: Tensors, gradients: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
 """Running a planned network on memory."""
 
+import math
 import threading
 import weakref
 from collections import deque
@@ -36,10 +37,11 @@ class Launcher:
         )
         self._backwards: dict[Layouts, Any] = {}
         self._planning = threading.Lock()
+        weakref.finalize(self, _spare_memos.clear)
 
     def forward(self, tensors: Tensors) -> tuple[Tensor | None, Tensors]:
         """What the backward pass will need, and the outputs."""
-        memo = _memo(self.plan.memo_bytes) if self.plan.memo_bytes else None
+        memo = _memo(self.plan.memo_bytes, self) if self.plan.memo_bytes else None
         return memo, self._forward([memo, *tensors])
 
     def backward(
@@ -89,6 +91,8 @@ def plan(
         return None
     if any(getattr(layer, "algorithm", "auto") not in cpu.ALGORITHMS for layer, _ in network.nodes):
         return None
+    # A value too large for memory fails here, before a long planning.
+    torch.empty(max(map(math.prod, fitted.shapes)), dtype=torch.float32, device="cpu")
     return Launcher(fitted, inputs, learning, constants, prepared)
 
 
@@ -110,11 +114,16 @@ def _example_outputs(fitted: Fitted, inputs: Tensors) -> Tensors:
 _spare_memos: deque[np.ndarray] = deque(maxlen=MOST_SPARE_MEMOS)
 
 
-def _memo(size: int) -> Tensor:
+def _memo(size: int, owner: Launcher) -> Tensor:
     memory = _take_spare(size)
     part = memory[-memory.ctypes.data % CACHE_LINE :][:size]
-    weakref.finalize(part, _spare_memos.append, memory)
+    weakref.finalize(part, _keep_spare, memory, weakref.ref(owner))
     return torch.from_numpy(part)
+
+
+def _keep_spare(memory: np.ndarray, owner: "weakref.ref[Launcher]") -> None:
+    if owner():
+        _spare_memos.append(memory)
 
 
 def _take_spare(size: int) -> np.ndarray:

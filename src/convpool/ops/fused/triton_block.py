@@ -12,8 +12,9 @@ from torch.autograd import Function
 from convpool.geometry import Axis, Pooling, fit_pooling
 from convpool.geometry.network import Activation, Conv, Pool
 from convpool.gpu import families
+from convpool.internals import is_watched
 from convpool.ops import choose, on_gpu
-from convpool.ops.autograd import differentiate, is_transforming, needs_grad, ordinary_layouts
+from convpool.ops.autograd import Remembered, differentiate, needs_grad, ordinary_layouts
 from convpool.ops.convolution import Forward
 from convpool.ops.launch import Launcher, Layouts, bind_tensors, describe, examples
 from convpool.ops.passes import Tensors, empty
@@ -34,9 +35,7 @@ def run_block(layers: Layers, tensors: Tensors, unfused: Callable[..., Tensor]) 
     """`unfused(x, weight, bias)` is the same in separate operators, for what the kernel lacks."""
     cuda = tensors[0].is_cuda
     wanted = layers[0].algorithm == on_gpu.TRITON or (cuda and families.is_default("block"))
-    watched = (
-        is_transforming() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cuda")
-    )
+    watched = is_watched() or torch.is_autocast_enabled("cuda")
     layouts = ordinary_layouts(tensors, cuda) if wanted and not watched else None
     recording = needs_grad(tensors)
     block = layouts and _plan(layers, layouts, recording)
@@ -90,15 +89,16 @@ class TritonBlock(Function):
     @staticmethod
     def forward(ctx: Any, block: Block, unfused: Callable[..., Tensor], *tensors: Any) -> Tensor:
         y, slopes = block.launch(tensors)
-        ctx.block, ctx.unfused, ctx.bias = block, unfused, tensors[2]
+        ctx.block, ctx.unfused, ctx.bias = block, unfused, Remembered(tensors[2:])
         ctx.save_for_backward(*tensors[:2], slopes)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Tensors:
         (x, w, slopes), (dy,), needed = ctx.saved_tensors, grads, ctx.needs_input_grad[2:]
-        plain = not (torch.is_grad_enabled() or is_transforming())
+        plain = not (torch.is_grad_enabled() or is_watched())
         if plain and ordinary_layouts((dy, slopes), dy.is_cuda):
             before = _way_back(ctx.block, describe((dy, slopes)))((dy, slopes))
             return None, None, *ctx.block.step.backward((x, w), before, needed)
-        return None, None, *differentiate(lambda *t: [ctx.unfused(*t)], (x, w, ctx.bias), grads)
+        inputs = x, w, *ctx.bias.unchanged()
+        return None, None, *differentiate(lambda *t: [ctx.unfused(*t)], inputs, grads)

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from convpool.internals import DispatchMode, function_modes_off, tree_leaves, tree_map_only
 from convpool.teach.summarizing import reach
 
 Extents = tuple[int | None, ...]  # a receptive field along every axis of the input
@@ -35,7 +34,7 @@ class Work:
     output: Tensor | None = None  # the latest that depends on the input
 
 
-class Flow(TorchDispatchMode):
+class Flow(DispatchMode):
     """`copies` replace the original's tensors, should the replica reach them through a closure."""
 
     def __init__(self, inputs: list[Tensor], weights: set[Any], copies: dict[int, Any]) -> None:
@@ -51,7 +50,7 @@ class Flow(TorchDispatchMode):
             self._record(other, marks)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():  # our own sums are no part of the model
+        with function_modes_off():  # our own sums are no part of the model
             return self._run(op, args, kwargs or {})
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
+
+from convpool.internals import tree_leaves
 
 NOTHING, UNKNOWN = -math.inf, math.nan
 LARGEST_MARK = 2**24

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves
 
+from convpool.internals import tree_leaves
 from convpool.nn.acceleration.sandbox import original
 from convpool.nn.freezing import Snapshot
 
