@@ -1,7 +1,9 @@
 """Comparing an operator with an independent one in float64: values and gradients."""
 
+import mmap
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -84,6 +86,19 @@ def row(*values):
 
 def channels_last(tensor):
     return tensor.to(memory_format=torch.channels_last)
+
+
+def resident_megabytes():
+    """On Linux. Not `ru_maxrss`, which starts at the peak of the parent process."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * mmap.PAGESIZE / 2**20
+
+
+def in_new_process(function, *arguments):
+    """Call a test module's function in a Python process of its own. Returns what it prints."""
+    paths = str(Path(__file__).parents[1]), function.__code__.co_filename
+    program = "import runpy, sys; sys.path.insert(0, {!r}); runpy.run_path({!r})".format(*paths)
+    return run_python("-c", f"{program}[{function.__name__!r}](*{arguments!r})")
 
 
 def run_python(*arguments):

@@ -90,7 +90,7 @@ class Builder:
 
 
 def close(got, want, scale=0.0):
-    assert got.shape == want.shape
+    assert got.shape == want.shape and want.isfinite().all()
     assert (got - want).norm() <= 2e-5 * max(want.norm(), scale)
 
 
@@ -125,7 +125,8 @@ def check(builder, *outputs, frozen=(), channels_last=False):
     largest = max(want.norm() for want in gradients[2] if want is not None)
     for got, one_by_one, want in zip(*gradients, strict=True):
         assert (got is None) == (want is None)
-        if want is not None and (got - want).norm() > 2 * (one_by_one - want).norm():
+        # Written so that a NaN, which fails every comparison, is not excused.
+        if want is not None and not (got - want).norm() <= 2 * (one_by_one - want).norm():
             close(got, want, 0.05 * largest)
 
     snapshot = Frozen(fused.network, before[1:])

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from ops.oracle import check, leaves, run_python
+from ops.oracle import check, in_new_process, leaves, resident_megabytes
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -88,28 +88,44 @@ def test_data_loader_workers(start):
     assert_close(list(loader), [F.conv2d(x, w) for x in images], rtol=1e-4, atol=1e-4)
 
 
-LONG_RUN = """
-import resource, torch, convpool
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-w = torch.randn(2, 2, 3, 3, requires_grad=True)
-
-def run(shapes, calls):
-    for i in shapes:
-        convpool.conv2d(torch.zeros(1 + i % 40, 2, 20 + i // 40, 24), w)
-    x = torch.zeros(1, 2, 4, 4)
-    for _ in range(calls // 2):
-        convpool.max_pool2d(convpool.conv2d(x, w), 2)
-
-run(range(100), 100)
-before = peak_megabytes()
-run(range(100, 2100), 100_000)
-print(peak_megabytes() - before)
-"""
+def everything_in_parallel(_=None):
+    """Jobs large enough for several threads: a direct filter, an FFT and the operators."""
+    torch.manual_seed(0)
+    image, x, w = torch.rand(600, 600).numpy(), torch.randn(8, 3, 64, 64), torch.randn(8, 3, 3, 3)
+    filtered = [convpool.filter2d(image, torch.rand(side, side).numpy()) for side in (3, 61)]
+    return [*filtered, *(t.detach().numpy() for t in value_and_gradients(convpool, x, w))]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is forking safe")
+@pytest.mark.usefixtures("restore_threads")
+def test_a_forked_pool_after_a_call_in_the_parent():
+    torch.set_num_threads(2)
+    before = everything_in_parallel()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        in_child = pool.apply_async(everything_in_parallel).get(timeout=60)
+    assert_close([in_child, everything_in_parallel()], [before, before])
+
+
+def print_growth_over_a_long_run():
+    w = torch.randn(2, 2, 3, 3, requires_grad=True)
+
+    def run(shapes, calls):
+        for i in shapes:
+            convpool.conv2d(torch.zeros(1 + i % 40, 2, 20 + i // 40, 24), w)
+        x = torch.zeros(1, 2, 4, 4)
+        for _ in range(calls // 2):
+            convpool.max_pool2d(convpool.conv2d(x, w), 2)
+
+    run(range(100), 100)
+    before = resident_megabytes()
+    run(range(100, 2100), 100_000)
+    after = resident_megabytes()
+    _leak = torch.ones(200 << 20, dtype=torch.uint8)
+    print(after - before, resident_megabytes() - after)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_stays_bounded_over_many_calls_and_shapes():
-    assert float(run_python("-c", LONG_RUN)) < 64
+    growth, deliberate = map(float, in_new_process(print_growth_over_a_long_run).split())
+    assert growth < 64
+    assert deliberate > 190, "the measure is blind"
