@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_harness import check_conv, random_conv
 
-from convpool.cpu import cost
+from convpool.cpu.conv import cost
 from convpool.geometry import Axis, Convolution
 
 

@@ -8,9 +8,9 @@ import torch
 from kernel_harness import check_conv, expected_conv, random_3x3, run_conv
 
 import convpool
-from convpool.cpu import convolution
-from convpool.cpu.elementwise import fill
-from convpool.cpu.winograd import forward
+from convpool.cpu.conv import choosing as convolution
+from convpool.cpu.conv.winograd import forward
+from convpool.cpu.tiles.elementwise import fill
 from convpool.geometry import Axis, Convolution
 from convpool.simd import only_if, runs, tiles
 

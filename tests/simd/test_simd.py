@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convpool.cpu.copying import copy
-from convpool.cpu.elementwise import apply
+from convpool.cpu.tiles.copying import copy
+from convpool.cpu.tiles.elementwise import apply
 from convpool.simd import (
     Lanes,
     Recorder,

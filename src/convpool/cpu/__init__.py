@@ -1,6 +1,6 @@
 """The CPU kernels, and the plans that put them to work. docs/kernels.md is the guided tour."""
 
-from convpool.cpu.convolution import ALGORITHMS
+from convpool.cpu.conv.choosing import ALGORITHMS
 from convpool.cpu.memory import allocate
 from convpool.cpu.network import NetworkPlan
 from convpool.cpu.peak import peak_flops

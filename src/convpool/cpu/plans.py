@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from convpool.cpu import pooling
-from convpool.cpu.convolution import convolve, convolve_weight_grad
-from convpool.cpu.input_grad import input_grad
-from convpool.cpu.problem import Problem
-from convpool.cpu.sweeps import Sweep
+from convpool.cpu.conv.choosing import convolve, convolve_weight_grad
+from convpool.cpu.conv.input_grad import input_grad
+from convpool.cpu.conv.problem import Problem
+from convpool.cpu.pool import pooling
+from convpool.cpu.tiles.sweeps import Sweep
 from convpool.geometry import Convolution, Pooling
 from convpool.simd import Program, Recorder, View, recorder
 

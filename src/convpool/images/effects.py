@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convpool.cpu.filtering import filter_axis
-from convpool.cpu.image_tiles import gather, scatter
+from convpool.cpu.image.filtering import filter_axis
+from convpool.cpu.image.image_tiles import gather, scatter
 from convpool.imagefiles import Metadata, Page, are_alike, nodata, white
 from convpool.imagefiles.grid import Grid
 from convpool.images.filtering import correlate_inside, filtered_shape, precision_for

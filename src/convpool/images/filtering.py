@@ -6,9 +6,9 @@ from functools import cache, lru_cache, partial
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convpool.cpu import filtering
-from convpool.cpu.image_tiles import gather
-from convpool.cpu.numpy_programs import ArrayProgram, is_addressable
+from convpool.cpu.image import filtering
+from convpool.cpu.image.image_tiles import gather
+from convpool.cpu.image.numpy_programs import ArrayProgram, is_addressable
 from convpool.geometry import GeometryError
 from convpool.images import fourier
 from convpool.images.factors import factorise, fixed_point

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from convpool import ops
-from convpool.cpu import filtering, image_tiles
-from convpool.cpu.axes import ceil_div, even_share
-from convpool.cpu.numpy_programs import ArrayProgram
+from convpool.cpu.image import filtering, image_tiles
+from convpool.cpu.image.numpy_programs import ArrayProgram
+from convpool.cpu.tiles.axes import ceil_div, even_share
 from convpool.simd import host
 
 WIDEST_RANGE = 32  # between a tile's largest pixel and that of its dimmest window

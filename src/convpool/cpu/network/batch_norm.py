@@ -10,12 +10,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from convpool.cpu.copying import copy
-from convpool.cpu.elementwise import apply, number
 from convpool.cpu.network.activations import With, activate, add_up, gate, slope_follows_from_output
 from convpool.cpu.network.channel_sums import DOUBLE, channel_sums, over_workers
 from convpool.cpu.network.frame import FLOAT, Frame, apply_everywhere, temporary
 from convpool.cpu.network.steps import Step
+from convpool.cpu.tiles.copying import copy
+from convpool.cpu.tiles.elementwise import apply, number
 from convpool.geometry.network import Activation, BatchNorm
 from convpool.simd import (
     Value,

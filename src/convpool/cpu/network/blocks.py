@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from convpool.cpu.axes import ceil_div
-from convpool.cpu.copying import copy
-from convpool.cpu.elementwise import fill
 from convpool.cpu.network.frame import FLOAT, Frame, Shape, temporary
 from convpool.cpu.network.steps import ConvStep, PoolStep, Step
+from convpool.cpu.tiles.axes import ceil_div
+from convpool.cpu.tiles.copying import copy
+from convpool.cpu.tiles.elementwise import fill
 from convpool.simd import View, each_alone, recorder, runs, tiles
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from convpool.cpu.axes import cast_roles, fitting_width, full_width, simplify
-from convpool.cpu.elementwise import fill
 from convpool.cpu.network.frame import FLOAT, shares
-from convpool.cpu.sums import total
+from convpool.cpu.tiles.axes import cast_roles, fitting_width, full_width, simplify
+from convpool.cpu.tiles.elementwise import fill
+from convpool.cpu.tiles.sums import total
 from convpool.simd import (
     CACHE_LINE,
     Array,

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from convpool.cpu.axes import ceil_div, simplify
-from convpool.cpu.copying import copy
-from convpool.cpu.elementwise import Function, apply
 from convpool.cpu.network.activations import With, add_up, gate_sum
+from convpool.cpu.tiles.axes import ceil_div, simplify
+from convpool.cpu.tiles.copying import copy
+from convpool.cpu.tiles.elementwise import Function, apply
 from convpool.geometry.network import Activation
 from convpool.simd import Buffer, Run, View, dense, recorder, round_up, runs, tiles
 

@@ -5,12 +5,12 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from convpool.cpu.axes import ceil_div
 from convpool.cpu.network.activations import slope_follows_from_output
 from convpool.cpu.network.batch_norm import NormStep
 from convpool.cpu.network.blocks import BlockSteps
 from convpool.cpu.network.frame import FLOAT, Shape
 from convpool.cpu.network.steps import ConvStep, CopyStep, MapStep, PoolStep, Step
+from convpool.cpu.tiles.axes import ceil_div
 from convpool.geometry import Axis, Convolution, Pooling
 from convpool.geometry.network import Activation, Add, BatchNorm, Flatten, Node
 from convpool.geometry.network_shapes import Fitted

@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
-from convpool.cpu.convolution import convolve, convolve_weight_grad
-from convpool.cpu.input_grad import input_grad
+from convpool.cpu.conv.choosing import convolve, convolve_weight_grad
+from convpool.cpu.conv.input_grad import input_grad
+from convpool.cpu.conv.problem import Problem
 from convpool.cpu.network.activations import With, activate_sum, slope_follows_from_output
 from convpool.cpu.network.frame import Frame, apply_everywhere, copy_everywhere
 from convpool.cpu.plans import sweeps
-from convpool.cpu.pooling import choices_layout, record_pooling
-from convpool.cpu.problem import Problem
+from convpool.cpu.pool.pooling import choices_layout, record_pooling
 from convpool.geometry import Convolution, Pooling
 from convpool.geometry.network import Activation
 from convpool.simd import View, dense, recorder

@@ -1,0 +1,1 @@
+"""The three passes of a convolution, and the choice of algorithm and of lanes for each."""

@@ -1,0 +1,207 @@
+"""Keeps Winograd local.
+
+All 36 cells of a patch take part in each of its 16 outputs. Those outside an output's own window
+cancel, but only up to rounding: a NaN or a huge number does not, and zeros do not stay zeros. So we
+find the patches whose windows differ widely in magnitude, and compute those directly.
+
+Channels may be in different units, so a number's magnitude is what it can add to a sum: itself
+times the *gain* of its channel, the largest weight that it meets.
+
+Magnitudes are compared as the integers that have the same bits. These are ordered as the floats
+are, with infinity and then NaN on top, and their difference measures a ratio.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from convpool.cpu.tiles.axes import fitting_width, full_width
+from convpool.cpu.tiles.elementwise import fill
+from convpool.simd import (
+    INT,
+    Array,
+    Lanes,
+    Value,
+    Variable,
+    View,
+    constant,
+    cover,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    only_if,
+    recorder,
+    reduce_lanes,
+    round_up,
+    run,
+    select,
+    when,
+)
+
+WIDEST_RATIO_BITS = 5  # windows in one patch may differ by a factor of 2⁵
+HEADROOM_BITS = 28  # transforms and sums must not overflow where the direct sum would not
+NEAR_GAINS = 4.0  # gains that differ by less than this are not worth a second look at the input
+TRANSFORM_GROWTH = 256.0  # more than the transform of the inputs can multiply a number by
+
+
+def _bits(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _floats(magnitude: Value) -> np.finfo:
+    return np.finfo(f"f{magnitude.type.dtype.itemsize}")
+
+
+def _exponent(magnitude: Value) -> Value:
+    return (magnitude >> _floats(magnitude).nmant).to(INT)
+
+
+def _is_too_large(most: Value) -> Value:
+    return _exponent(most) >= 2 * _floats(most).maxexp - 1 - HEADROOM_BITS
+
+
+def _is_doubtful(least: Value, most: Value) -> Value:
+    too_wide = most - least > WIDEST_RATIO_BITS << _floats(most).nmant
+    return _is_too_large(most) | too_wide | (least.equals(0) & (most > 0))
+
+
+def _magnitude(x: Value) -> Value:
+    return abs(x).reinterpret(_bits(x.type.dtype))
+
+
+def _taps(w: Array, c: Value, k: Lanes) -> list[Value]:
+    return [_magnitude(w[c, i, j, k]) for i in range(3) for j in range(3)]
+
+
+@kernel("c cijk", fixed="k")
+def _gains(out: Array, w: Array, *, width: int) -> None:
+    with loop(w.shape[0]) as c:
+        most = Variable(constant(0, _bits(w.dtype), width))
+        with cover(w.shape[3], width) as k:
+            most.value = maximum(_fold(maximum, _taps(w, c, Lanes(k, width))), most.value)
+        out[c] = reduce_lanes(maximum, most.value).reinterpret(w.dtype)
+
+
+def find_gains(gains: View, panels: View) -> None:
+    """The largest weight that each input channel meets, in each panel of output channels."""
+    run(_gains, gains, panels, width=full_width(panels))
+
+
+@kernel("x c pc", fixed="c")
+def _update_gains(changed: Array, held: Array, by_panel: Array, *, width: int) -> None:
+    """Take over each gain that is far from the one held, and say whether there was any."""
+    any_far = Variable(constant(0, changed.dtype, width))
+    with cover(held.shape[0], width) as start:
+        c, new = Lanes(start, width), Variable(constant(0, held.dtype, width))
+        with loop(by_panel.shape[0]) as p:
+            new.value = maximum(by_panel[p, c], new.value)
+        near = (new.value <= NEAR_GAINS * held[c]) & (held[c] <= NEAR_GAINS * new.value)
+        held[c] = select(near, held[c], new.value)
+        any_far.value |= (~near).to(changed.dtype)
+    changed[0] = reduce_lanes(maximum, any_far.value)
+
+
+@kernel("hw hwc c", fixed="c")
+def _cell_magnitudes(out: Array, x: Array, gains: Array, *, width: int) -> None:
+    with loop(x.shape[0]) as h, loop(x.shape[1]) as w:
+        most = Variable(constant(0, out.dtype, width))
+        with cover(x.shape[2], width) as start:
+            c = Lanes(start, width)
+            # In this order, a number that overflows in the transform does so whatever its gain.
+            most.value = maximum(_magnitude(x[h, w, c] * TRANSFORM_GROWTH * gains[c]), most.value)
+        out[h, w] = reduce_lanes(maximum, most.value)
+
+
+@kernel("hw hwij hwIJ", fixed="jJ")
+def _flag_patches(flags: Array, cells: Array, unused: Array) -> None:
+    with loop(flags.shape[0]) as h, loop(flags.shape[1]) as w:
+        rows = [_fold(maximum, [cells[h, w, i, Lanes(j, 4)] for j in range(3)]) for i in range(6)]
+        windows = [_fold(maximum, rows[i : i + 3]) for i in range(4)]
+        used = [maximum(windows[i], unused[h, w, i, Lanes(0, 4)]) for i in range(4)]
+        least = reduce_lanes(minimum, _fold(minimum, used))
+        flags[h, w] = _is_doubtful(least, reduce_lanes(maximum, _fold(maximum, windows)))
+
+
+def _fold(function: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+    return functools.reduce(function, values)
+
+
+class PatchGuard:
+    """For one padded input tile, of which rows × columns outputs are wanted."""
+
+    def __init__(self, source: View, rows: int, columns: int) -> None:
+        program, bits = recorder(), _bits(source.dtype)
+        # Outputs past the edge of the image see nothing but zeros, and must not count.
+        unused = np.full((round_up(rows, 4), round_up(columns, 4)), np.iinfo(bits).max, bits)
+        unused[:rows, :columns] = 0
+        self.source = source
+        self.unused = program.table("hw", unused).split("h", "I", 4).split("w", "J", 4)
+        patches = {**source.shape, **self.unused.shape}
+        self.flags = program.allocate(bits, {axis: patches[axis] for axis in "nghw"})
+        self.gains = program.allocate(source.dtype, {axis: source.shape[axis] for axis in "gc"})
+        fill(self.gains, math.nan)  # near no gain
+
+    def doubtful_patches(self, gains: View) -> View:
+        """A flag for each patch. Panels of weights with much the same gains share their flags."""
+        program, source = recorder(), self.source
+        width = fitting_width(source.shape["c"], full_width(source))
+        changed = program.allocate(self.flags.dtype, {"x": 1})
+        run(_update_gains, changed, self.gains, gains, width=width)
+        with only_if(changed.at(x=0)):
+            cells = program.allocate(self.flags.dtype, {a: source.shape[a] for a in "nghw"})
+            run(_cell_magnitudes, cells, source, self.gains, width=width)
+            patches = cells.windows("h", "i", 6, 4).windows("w", "j", 6, 4)
+            run(_flag_patches, self.flags, patches, self.unused)
+        return self.flags
+
+
+@kernel("xc xk cijk", fixed="k")
+def _tap_extremes(by_c: Array, by_k: Array, dw: Array, *, width: int) -> None:
+    """Each kernel has a least tap and a largest (x). Keep the highest of both for each channel."""
+    with loop(dw.shape[0]) as c:
+        highest = [Variable(constant(0, by_c.dtype, width)) for _ in range(2)]
+        with cover(dw.shape[3], width) as start:
+            k = Lanes(start, width)
+            taps = _taps(dw, c, k)
+            for x, extreme in enumerate([_fold(minimum, taps), _fold(maximum, taps)]):
+                highest[x].value = maximum(extreme, highest[x].value)
+                by_k[x, k] = maximum(extreme, by_k[x, k])
+        by_c[0, c], by_c[1, c] = (reduce_lanes(maximum, each.value) for each in highest)
+
+
+@kernel("y xc")
+def _flag_channels(flag: Array, extremes: Array) -> None:
+    """Doubt the channels as a whole, and by itself any channel that towers over a typical one.
+
+    Not every channel by itself: after a ReLU, many are zero at some taps, and harmlessly so.
+    """
+    overall = [Variable(constant(0, extremes.dtype)) for _ in range(2)]
+    exponents, alive = Variable(0), Variable(0)
+    with loop(extremes.shape[1]) as c:
+        for x, so_far in enumerate(overall):
+            so_far.value = maximum(extremes[x, c], so_far.value)
+        exponents.value += _exponent(extremes[1, c])
+        alive.value += (extremes[1, c] > 0).to(INT)
+    typical = exponents.value // maximum(alive.value, 1)
+    doubt = Variable(_is_doubtful(overall[0].value, overall[1].value))
+    with loop(extremes.shape[1]) as c:
+        least, most = extremes[0, c], extremes[1, c]
+        with when(_exponent(most) > typical + WIDEST_RATIO_BITS):
+            doubt.value |= _is_doubtful(least, most)
+    with when(doubt.value):
+        flag[0] = 1
+
+
+def flag_doubtful_taps(flag: View, dw: View) -> None:
+    """The same test for a weight gradient, whose nine taps are mixed as a patch's outputs are."""
+    by_c, by_k = (
+        recorder().allocate(_bits(dw.dtype), {"g": dw.shape["g"], "x": 2, axis: dw.shape[axis]})
+        for axis in "ck"
+    )
+    fill(by_k)
+    run(_tap_extremes, by_c, by_k, dw, width=fitting_width(dw.shape["k"], full_width(dw)))
+    run(_flag_channels, flag, by_c)
+    run(_flag_channels, flag, by_k.rename("k", "c"))

@@ -1,0 +1,69 @@
+"""What Winograd's passes share: when it pays, and how an image becomes transformed patches."""
+
+import math
+
+from convpool.cpu.conv.problem import Problem
+from convpool.cpu.conv.winograd import transforms
+from convpool.cpu.tiles.axes import ceil_div, full_width
+from convpool.cpu.tiles.staging import staged_window
+from convpool.cpu.tiles.tiling import Shrink, Sizes, is_balanced, shrink
+from convpool.simd import Span, Tile, View, recorder, round_up
+
+POINTS = {"i": 6, "j": 6}
+# The transformed values are several times their sum, so running sums are kept short.
+CHAIN = 64
+# Fewer patches in a tile would not repay fetching the weights, which are four times their size.
+MOST_PATCHES = 64
+
+
+def applies(problem: Problem) -> bool:
+    plain = all(s.stride == s.dilation == s.period == 1 for s in problem.sweeps.values())
+    return plain and problem.w.shape["i"] == problem.w.shape["j"] == 3
+
+
+def count_patches(tile: Sizes) -> int:
+    return tile["n"] * ceil_div(tile["h"], 4) * ceil_div(tile["w"], 4)
+
+
+def cycles(problem: Problem, weight_grad: bool) -> float:
+    """An estimate to set beside the direct kernels'."""
+    extent, width = problem.extent, full_width(problem.w)
+    c, k = extent["c"], extent["k"]
+    if min(c, k) < 16:
+        return math.inf
+    c_vectors, k_vectors = ceil_div(c, width), ceil_div(k, width)
+    per_patch = 36 * (c + 8) * k_vectors * 0.55 + 200 * (c_vectors + k_vectors)
+    per_weight = 400 if weight_grad else 250
+    return extent["g"] * (count_patches(extent) * per_patch + c * k_vectors * per_weight)
+
+
+def pixel_tile(problem: Problem, block: Sizes, balanced: bool) -> Sizes:
+    def is_good(tile: Sizes) -> bool:
+        fits = count_patches(tile) <= MOST_PATCHES
+        return fits and (not balanced or is_balanced(problem.extent, tile))
+
+    steps = [Shrink("n"), Shrink("h", 4, 4), Shrink("w", 24, 4)]
+    return shrink({**block, "g": 1}, steps, is_good)
+
+
+def whole_patches(tile: Tile) -> Tile:
+    return {**tile, **{a: Span(tile[a].start, round_up(tile[a].size, 4)) for a in "hw"}}
+
+
+def patch_shape(tile: Tile) -> Sizes:
+    """With these, the axes h and w count patches."""
+    return {"n": tile["n"].size, **{axis: ceil_div(tile[axis].size, 4) for axis in "hw"}}
+
+
+def patches_of(outputs: View) -> View:
+    return outputs.split("h", "i", 4).split("w", "j", 4)
+
+
+def transformed_input(problem: Problem, tile: Tile) -> tuple[View, View]:
+    """The padded input of a tile, and its 6×6 patches, which overlap by 2, transformed."""
+    source = staged_window(problem.x, whole_patches(tile), problem.sweeps, "c")
+    shape = {"g": 1, **POINTS, **patch_shape(tile), "c": source.shape["c"]}
+    points = recorder().allocate(source.dtype, shape)
+    patches = source.windows("h", "i", 6, 4).windows("w", "j", 6, 4)
+    transforms.transform(transforms.inputs, points, patches, "hwc")
+    return source, points

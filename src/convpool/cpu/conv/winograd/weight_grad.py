@@ -1,0 +1,73 @@
+"""Winograd's weight gradient: the forward pass's transforms, transposed.
+
+The gradient of the 36 transformed weights is summed over all patches, and transformed back once.
+"""
+
+from convpool.cpu.conv.problem import Problem
+from convpool.cpu.conv.weight_sums import WeightSums
+from convpool.cpu.conv.weights import allocate_panels
+from convpool.cpu.conv.winograd import transforms
+from convpool.cpu.conv.winograd.guard import flag_doubtful_taps
+from convpool.cpu.conv.winograd.patches import (
+    CHAIN,
+    POINTS,
+    patch_shape,
+    patches_of,
+    pixel_tile,
+    transformed_input,
+    whole_patches,
+)
+from convpool.cpu.tiles.copying import copy
+from convpool.cpu.tiles.product import each_panel, multiply
+from convpool.cpu.tiles.staging import clear_once, is_fit, scratch_like
+from convpool.cpu.tiles.sums import total
+from convpool.cpu.tiles.tiling import Sizes
+from convpool.simd import Tile, View, recorder, runs, tiles
+
+# Beyond the second-level cache, since smaller blocks would transform each pixel more often.
+SUMS_BUDGET = 3 << 20
+
+
+def weight_grad(problem: Problem, db: View | None) -> None:
+    """Sets the program's alarm if the result must be computed again, directly."""
+    _WinogradSums(problem, db, "k", POINTS, SUMS_BUDGET).record()
+
+
+class _WinogradSums(WeightSums):
+    def order_of_sums(self) -> str:
+        return "qgijck"
+
+    def pixel_tile(self, block: Sizes, balanced: bool) -> Sizes:
+        return pixel_tile(self.problem, block, balanced)
+
+    def accumulate(self, sums: View, bias_sums: View | None, tile: Tile) -> None:
+        _, points = transformed_input(self.problem, tile)
+        dy = self._gradient_tile(tile)
+        if bias_sums:
+            total(bias_sums, dy, add=True)
+        gradients = allocate_panels(dy, {**POINTS, **patch_shape(tile)})
+        for panel, target in each_panel(gradients, dy.shape["k"], gradients.shape["k"]):
+            transforms.transform(transforms.output_gradients, target, patches_of(dy[panel]), "hwk")
+        for point in tiles({axis: runs(6, 1) for axis in POINTS}):
+            place = {axis: span.start for axis, span in point.items()}
+            out, a, b = (view.at(**place) for view in (sums, points, gradients))
+            multiply(out, a, b, "k", add=True, chain=CHAIN)
+
+    def _gradient_tile(self, tile: Tile) -> View:
+        """dy in whole patches and whole vectors, filled up with zeros."""
+        dy, whole = self.problem.y[tile], self.problem.y[whole_patches(tile)]
+        if dy.shape == whole.shape and is_fit(dy, "k", whole=True):
+            return dy
+        padded = scratch_like(whole, "k", whole=True)
+        if padded.size > dy.size:
+            clear_once(padded)
+        copy(padded.crop(dy.shape), dy)
+        return padded
+
+    def finish(self, dw: View, sums: View) -> None:
+        if sums.shape.get("q", 1) > 1:
+            total(sums.at(q=0), sums.part("q", 1, sums.shape["q"] - 1), add=True)
+        result = scratch_like(dw, "k")
+        transforms.transform(transforms.tap_gradients, result, sums.at(q=0), "gck")
+        flag_doubtful_taps(recorder().alarm, result)
+        copy(dw, result)

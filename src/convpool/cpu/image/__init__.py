@@ -1,0 +1,1 @@
+"""The kernels of `filter2d`, on NumPy arrays."""
