@@ -2,7 +2,6 @@
 
 from convpool.cpu.conv.choosing import ALGORITHMS
 from convpool.cpu.memory import allocate
-from convpool.cpu.network import NetworkPlan
 from convpool.cpu.peak import peak_flops
 from convpool.cpu.plans import (
     plan_conv,
@@ -15,7 +14,6 @@ from convpool.simd import Program
 
 __all__ = [
     "ALGORITHMS",
-    "NetworkPlan",
     "Program",
     "allocate",
     "peak_flops",

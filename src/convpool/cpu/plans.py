@@ -13,9 +13,8 @@ import torch
 
 from convpool.cpu.conv.choosing import convolve, convolve_weight_grad
 from convpool.cpu.conv.input_grad import input_grad
-from convpool.cpu.conv.problem import Problem
+from convpool.cpu.conv.problem import Problem, sweeps
 from convpool.cpu.pool import pooling
-from convpool.cpu.tiles.sweeps import Sweep
 from convpool.geometry import Convolution, Pooling
 from convpool.simd import Program, Recorder, View, recorder
 
@@ -122,11 +121,6 @@ def _plan_pool(
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     """An example that does not keep a real tensor's memory alive."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def sweeps(conv: Convolution) -> dict[str, Sweep]:
-    mode = conv.padding_mode
-    return {"h": Sweep.forward(conv.height, mode), "w": Sweep.forward(conv.width, mode)}
 
 
 def threads_for(operations: int) -> int:

@@ -29,6 +29,14 @@ class Lanes(NamedTuple):
 
     start: Number
     width: int
+    used: Number | None = None  # if given, the other lanes load zeros and store nothing
+
+    @property
+    def mask(self) -> Value:
+        assert self.used is not None
+        index = np.dtype(np.int32)
+        numbers = vector([constant(lane, index) for lane in range(self.width)])
+        return numbers < like(constant(0), self.used).to(index)
 
 
 Key = Number | Lanes | tuple[Number | Lanes, ...]
@@ -83,9 +91,12 @@ class Array:
         return part
 
     def __getitem__(self, key: Key) -> Value:
-        first, width, stride = self._locate(key)
+        first, lanes, stride = self._locate(key)
+        width = lanes.width
         if not width:
             return first._load(0)
+        if lanes.used is not None and _known(stride) != 0:
+            return first._load_some(lanes, stride)
         if isinstance(stride, int) and stride in (0, 1):
             return first._load(width) if stride else first._load(0).splat(width)
         if isinstance(stride, int) and 1 < stride <= min(width, LONGEST_SHUFFLED_STRIDE):
@@ -93,9 +104,12 @@ class Array:
         return vector([first.shift(lane * stride)._load(0) for lane in range(width)])
 
     def __setitem__(self, key: Key, number: Number) -> None:
-        first, width, stride = self._locate(key)
+        first, lanes, stride = self._locate(key)
+        width = lanes.width
         value = like(constant(0, self.dtype, width), number).to(self.dtype)
-        if not width or (isinstance(stride, int) and stride == 1):
+        if lanes.used is not None:
+            first._store_some(value, lanes, stride)
+        elif not width or (isinstance(stride, int) and stride == 1):
             first._store(value)
         else:
             for lane in range(width):
@@ -107,21 +121,21 @@ class Array:
         listing.get().declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         statement(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
 
-    def _locate(self, key: Key) -> tuple[Array, int, Number]:
-        """The first element that `key` names, how many lanes it takes, and their stride."""
+    def _locate(self, key: Key) -> tuple[Array, Lanes, Number]:
+        """The first element that `key` names, the lanes that it takes, and their stride."""
         indices = key if isinstance(key, tuple) and not isinstance(key, Lanes) else (key,)
         corner: list[Number] = []
-        width: int = 0
+        lanes = Lanes(0, 0)
         lane_stride: Number = 0
         for index, stride in zip(indices, self.strides, strict=True):
             if isinstance(index, Lanes):
-                width, lane_stride = index.width, stride
+                lanes, lane_stride = index, stride
             corner.append(index.start if isinstance(index, Lanes) else index)
-        return self.from_(*corner), width, lane_stride
+        return self.from_(*corner), lanes, lane_stride
 
     def _load(self, width: int) -> Value:
         type = Type(self.dtype, width)
-        return Value(type, instruction(f"load {type}, ptr {self.pointer}, align 1"))
+        return Value(type, instruction(f"load {type}, ptr {self.pointer}, align 1", repeatable=False))
 
     def _load_spaced(self, width: int, stride: int) -> Value:
         # The last load is pulled back, so that it ends on the last element that we want.
@@ -132,3 +146,22 @@ class Array:
 
     def _store(self, value: Value) -> None:
         statement(f"store {value}, ptr {self.pointer}, align 1")
+
+    def _load_some(self, lanes: Lanes, stride: Number) -> Value:
+        assert _known(stride) == 1, "only neighbours can be masked"
+        zeros, mask = constant(0, self.dtype, lanes.width), lanes.mask
+        function = f"{zeros.type} @llvm.masked.load.{zeros.type.suffix}.p0"
+        listing.get().declarations[f"declare {function}(ptr, i32, {mask.type}, {zeros.type})"] = None
+        text = f"call {function}(ptr {self.pointer}, i32 1, {mask}, {zeros})"
+        return Value(zeros.type, instruction(text, repeatable=False))
+
+    def _store_some(self, value: Value, lanes: Lanes, stride: Number) -> None:
+        assert _known(stride) == 1, "only neighbours can be masked"
+        mask, function = lanes.mask, f"void @llvm.masked.store.{value.type.suffix}.p0"
+        listing.get().declarations[f"declare {function}({value.type}, ptr, i32, {mask.type})"] = None
+        statement(f"call {function}({value}, ptr {self.pointer}, i32 1, {mask})")
+
+
+def _known(number: Number) -> int | None:
+    """The number, if it is known while the kernel is written."""
+    return number if isinstance(number, int) else None

@@ -69,14 +69,14 @@ def repeat(counts: Sequence[int], parallel: bool = False) -> Iterator[list[Posit
         yield [next(counters) if count > 1 else 0 for count in counts]
 
 
-@contextmanager
-def each_alone(count: int) -> Iterator[Position]:
-    """A parallel loop around code that has parallel loops and stages of its own."""
+def each_alone(cuts: Mapping[str, Sequence[Run]]) -> Iterator[Tile]:
+    """Parallel `tiles` around code that has parallel loops and stages of its own."""
     program = recorder()
-    with program.apart(), repeat([count], parallel=True) as (turn,):
-        program.track.alone = True
-        yield turn
-        program.track.alone = False
+    with program.apart():
+        for tile in tiles(cuts, parallel=True):
+            program.track.alone = True
+            yield tile
+            program.track.alone = False
 
 
 def _deal(tasks: int) -> list[range]:

@@ -57,14 +57,17 @@ def statement(text: str) -> None:
     listing.get().lines.append(text)
 
 
-def instruction(text: str) -> str:
-    """Write one instruction, and return the name of its result."""
+def instruction(text: str, repeatable: bool = True) -> str:
+    """Write one instruction, and return the name of its result.
+
+    One that is written again is not run again, unless it reads memory, which may have changed.
+    """
     code = listing.get()
     if text in code.known:
         return code.known[text]
     name = f"%{code.fresh_name()}"
     code.lines.append(f"{name} = {text}")
-    if not text.startswith("load"):  # memory may have changed since
+    if repeatable:
         code.known[text] = name
     return name
 

@@ -116,6 +116,12 @@ class View:
         place = {a: (abs(self.strides[a]), size) for a, size in self.shape.items()}
         return "".join(sorted(place, key=place.__getitem__, reverse=True))
 
+    def is_same(self, other: View) -> bool:
+        """Whether the two name the same elements in the same order."""
+        strides = ({a: v.strides[a] for a in v.shape if v.shape[a] > 1} for v in (self, other))
+        alike = self.offset == other.offset and self.shape == other.shape
+        return self.buffer is other.buffer and alike and next(strides) == next(strides)
+
     def contiguous_along(self, axis: str) -> bool:
         return self.strides.get(axis) == 1 or self.shape.get(axis) == 1
 

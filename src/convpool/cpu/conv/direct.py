@@ -6,8 +6,7 @@ from convpool.cpu.conv import cost
 from convpool.cpu.conv.problem import Problem
 from convpool.cpu.conv.weights import is_used_once, pack, panels_of, prepare
 from convpool.cpu.tiles.axes import ceil_div, full_width
-from convpool.cpu.tiles.copying import copy
-from convpool.cpu.tiles.elementwise import fill
+from convpool.cpu.tiles.elementwise import apply, number
 from convpool.cpu.tiles.product import multiply, panel_width
 from convpool.cpu.tiles.staging import is_fit, staged_input, staged_output
 from convpool.cpu.tiles.stencil import slide
@@ -34,7 +33,7 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
             with staged_output(y[part], lanes, _needs_whole_vectors(y, lanes)) as target:
                 taps = _tile_of(weights, part, lanes, phased)
                 _convolve_tile(problem, tile, target, source, taps, start, lanes)
-            problem.finish(part)
+            problem.epilogue.follow(part)
 
 
 def _needs_whole_vectors(y: View, lanes: str) -> bool:
@@ -72,7 +71,8 @@ def _convolve_tile(
     every = [sweep.phases[: target.shape[axis]] for axis, sweep in problem.sweeps.items()]
     if not all(phase.taps for phases in every for phase in phases):
         # A stride longer than the kernel leaves cells that no window covers.
-        copy(target, start.crop(target.shape)) if start else fill(target)
+        bias = start.crop(target.shape) if start else number(0, target.dtype)
+        apply(problem.epilogue.in_registers, target, bias)
     working = ([(i, phase) for i, phase in enumerate(phases) if phase.taps] for phases in every)
     for phases in itertools.product(*working):
         out, taps = target, weights
@@ -84,7 +84,7 @@ def _convolve_tile(
         windows = problem.windows(source, both, out.shape, lanes)
 
         if cost.uses_stencil(problem.w, lanes):
-            slide(out, windows, taps, lanes, start, problem.in_registers)
+            slide(out, windows, taps, lanes, start, problem.epilogue.in_registers)
         else:
             multiply(
                 out,
@@ -93,7 +93,7 @@ def _convolve_tile(
                 lanes,
                 start,
                 real=problem.real_cells(tile, both, lanes),
-                finish=problem.in_registers,
+                finish=problem.epilogue.in_registers,
             )
 
 
@@ -102,7 +102,7 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
     extent, w = problem.extent, problem.w
     budget = recorder().machine.l2_bytes // 4
     whole = _needs_whole_vectors(problem.y, lanes)
-    staged = problem.residual is not None or not is_fit(problem.y, lanes, whole)
+    staged = problem.epilogue.then is not None or not is_fit(problem.y, lanes, whole)
     at_once = _channels_at_once(problem, lanes, extent["k"])
     panel = panel_width(extent["k"], full_width(w)) if lanes == "k" else 1
     channels = Shrink("k", multiple=panel)

@@ -9,21 +9,25 @@ from convpool.cpu.tiles.elementwise import apply
 from convpool.cpu.tiles.padding import segments
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.sweeps import Sweep
+from convpool.cpu.tiles.epilogue import NO_EPILOGUE, Epilogue
 from convpool.geometry import Axis, Convolution
 from convpool.simd import Span, View, recorder, runs, tiles
 
 
 def input_grad(
-    conv: Convolution, dy: View, w: View, bias: View | None, dx: View, algorithm: str
+    conv: Convolution, dy: View, w: View, bias: View | None, dx: View, algorithm: str, epilogue: Epilogue = NO_EPILOGUE
 ) -> str:
-    """`dy` has its channels along c and `dx` along k, as the input and the output here."""
+    """`dy` has its channels along c and `dx` along k, as the input and the output here.
+
+    Only padding with zeros allows an epilogue.
+    """
 
     def spread(target: View, rows: range, columns: range, bias: View | None, algorithm: str) -> str:
         sweeps = {
             "h": Sweep.transposed(conv.height, rows),
             "w": Sweep.transposed(conv.width, columns),
         }
-        return convolve(Problem(dy, w.rename("kc", "ck"), target, sweeps), bias, algorithm)
+        return convolve(Problem(dy, w.rename("kc", "ck"), target, sweeps, epilogue), bias, algorithm)
 
     description = spread(dx, range(conv.height.size), range(conv.width.size), bias, algorithm)
     if conv.padding_mode == "zeros":

@@ -7,14 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from convpool.cpu.conv.cost import is_depthwise, real_share, unfolds_columns
-from convpool.cpu.tiles.axes import full_width
-from convpool.cpu.tiles.elementwise import Function, apply, identity
+from convpool.cpu.tiles.axes import follows, full_width
+from convpool.cpu.tiles.epilogue import NO_EPILOGUE, Epilogue
 from convpool.cpu.tiles.padding import is_inside
 from convpool.cpu.tiles.product_tables import Real
 from convpool.cpu.tiles.staging import is_fit, staged_copy, staged_window
 from convpool.cpu.tiles.sweeps import Phase, Sweep
 from convpool.cpu.tiles.tiling import Shrink, Sizes, cut, cut_around
+from convpool.geometry import Convolution
 from convpool.simd import Run, Tile, View, extremes, runs
+
+
+def sweeps(conv: Convolution) -> dict[str, Sweep]:
+    mode = conv.padding_mode
+    return {"h": Sweep.forward(conv.height, mode), "w": Sweep.forward(conv.width, mode)}
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,7 @@ class Problem:
     w: View
     y: View
     sweeps: dict[str, Sweep]  # for h and for w
-    epilogue: Function = identity  # of each output and, if there is one, its residual
-    residual: View | None = None
+    epilogue: Epilogue = NO_EPILOGUE
 
     def simplified(self) -> Problem:
         """The same sums, seen in a way that makes for longer vectors and smaller copies."""
@@ -46,26 +51,16 @@ class Problem:
 
     def _in_one_row(self, axis: str) -> Problem:
         """Windows of one pixel do not care where rows or images end."""
-        images = [self.x, self.y, *filter(None, [self.residual])]
-        if (axis == "n" and self.y.shape["h"] > 1) or not all(
-            v.can_merge(axis, "w") for v in images
-        ):
+        merges = all(view.can_merge(axis, "w") for view in (self.x, self.y))
+        if min(self.y.shape[axis], self.y.shape["w"]) > 1:
+            merges = merges and all(follows(view, axis, "w") for view in self.epilogue.views)
+        if not merges or (axis == "n" and self.y.shape["h"] > 1):
             return self
-        x, y, *residual = (view.merge(axis, "w").with_axis(axis) for view in images)
+        x, y = (view.merge(axis, "w").with_axis(axis) for view in (self.x, self.y))
         sweeps = {
             a: replace(s, inputs=y.shape[a], outputs=y.shape[a]) for a, s in self.sweeps.items()
         }
-        return Problem(x, self.w, y, sweeps, self.epilogue, *residual)
-
-    @property
-    def in_registers(self) -> Function:
-        """What kernels apply to each sum before they store it."""
-        return identity if self.residual else self.epilogue
-
-    def finish(self, tile: Tile) -> None:
-        """With a residual, the epilogue follows each tile of outputs, while that is in cache."""
-        if self.residual:
-            apply(self.epilogue, self.y[tile], self.y[tile], self.residual[tile])
+        return Problem(x, self.w, y, sweeps, self.epilogue.viewed(lambda v: v.merge(axis, "w")))
 
     @property
     def extent(self) -> Sizes:

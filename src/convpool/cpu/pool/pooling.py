@@ -55,13 +55,27 @@ def record_pooling(
         for shape in _choice_shapes(pool, steps, channels_last):
             start = kept.offset + sum(view.size for view in choices)
             choices.append(View(kept.buffer, start, shape, dense(shape)))
-    if pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw"):
+    if is_global(pool):
         return _average_planes(pool, source, target, backward)
     if not backward and pool_stencil.is_faster(pool, source, target):
         return pool_stencil.average(pool, source, target)
     if backward and keep == "choices" and pool_scatter.is_faster(pool, channels_last):
         return pool_scatter.scatter(pool, source, target, choices, channels_last)
     return _pool_tiles(pool, source, target, steps, choices, backward)
+
+
+def pool_keeping_choices(
+    pool: Pooling, source: View, target: View, choices: View, backward: bool
+) -> str:
+    """Max pooling of small windows in channels-last, where `choices` is shaped like the output."""
+    if backward and pool_scatter.is_faster(pool, channels_last=True):
+        return pool_scatter.scatter(pool, source, target, [choices], channels_last=True)
+    return _pool_tiles(pool, source, target, [Pass("hw", "c", pool.mode, backward)], [choices], backward)
+
+
+def is_global(pool: Pooling) -> bool:
+    """Whether it is the average of each whole plane."""
+    return pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw")
 
 
 def _passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool) -> list[Pass]:

@@ -10,6 +10,7 @@ from convpool.cpu.conv.problem import Problem
 from convpool.cpu.tiles.axes import full_width
 from convpool.cpu.tiles.elementwise import Function
 from convpool.cpu.tiles.sweeps import Sweep
+from convpool.cpu.tiles.epilogue import Epilogue
 from convpool.geometry import Axis, Pooling
 from convpool.simd import View, recorder
 
@@ -30,7 +31,7 @@ def average(pool: Pooling, x: View, y: View) -> str:
     ones = np.broadcast_to(np.ones(_window(pool), x.dtype), (x.shape["g"], 1, 1, *_window(pool)))
     divide = _division(pool.divisor or math.prod(_window(pool)))
     direct.convolve(
-        Problem(x, recorder().table("gkcij", ones), y, _sweeps(pool), divide), None, "w"
+        Problem(x, recorder().table("gkcij", ones), y, _sweeps(pool), Epilogue(divide)), None, "w"
     )
     return "avg pooling as a stencil, image width in the lanes"
 

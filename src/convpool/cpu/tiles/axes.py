@@ -42,14 +42,15 @@ def simplify(views: Sequence[View]) -> tuple[list[View], str]:
     views = [view.only("".join(axes)) for view in views]
     kept: list[str] = []
     for inner in axes:
-        if kept and all(_follows(view, kept[-1], inner) for view in views):
+        if kept and all(follows(view, kept[-1], inner) for view in views):
             views = [view.merge(kept[-1], inner) for view in views]
             kept.pop()
         kept.append(inner)
     return views, "".join(kept)
 
 
-def _follows(view: View, outer: str, inner: str) -> bool:
+def follows(view: View, outer: str, inner: str) -> bool:
+    """Whether two axes can become one, in a view that may broadcast along them."""
     return (outer in view.shape) == (inner in view.shape) and view.can_merge(outer, inner)
 
 

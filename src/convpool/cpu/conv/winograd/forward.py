@@ -39,7 +39,7 @@ class Weights(NamedTuple):
 
 
 def convolve(problem: Problem, bias: View | None) -> None:
-    w, y = problem.w, problem.y
+    w, y, finish = problem.w, problem.y, problem.epilogue.in_registers
     size = _tile_size(problem)
     one_tile = all(size[axis] == y.shape[axis] for axis in "nhw")
     shared = None
@@ -63,12 +63,12 @@ def convolve(problem: Problem, bias: View | None) -> None:
             target = scratch_like(target, "k", whole=True)
         products = _multiply(points, weights.points, tile)
         transforms.transform(
-            transforms.outputs, patches_of(target), products, "hwk", start, problem.in_registers
+            transforms.outputs, patches_of(target), products, "hwk", start, finish
         )
-        _redo_directly(target, source, weights.plain, start, flags, problem.in_registers)
+        _redo_directly(target, source, weights.plain, start, flags, finish)
         if staged:
             copy(y[tile], target.crop(y[tile].shape))
-        problem.finish(tile)
+        problem.epilogue.follow(tile)
 
 
 def _transform_weights(problem: Problem, w: View, shared: bool = False) -> Weights:
