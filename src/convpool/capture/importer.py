@@ -34,7 +34,7 @@ class Cell:
 
     tensor: Tensor
     node: Node | None  # None until something is written
-    outside: bool = False  # whether it is the caller's
+    outside: Any = None  # if it is the caller's: which input, or which constant
     is_read: bool = False
     is_updated: bool = False  # running statistics, which a program overwrites
     writer: int = -1  # the number of the last call that wrote it
@@ -100,7 +100,7 @@ class Importer:
         if constant is None:
             self.inputs.append(Input(len(self.inputs), tuple(shape), tuple(strides))())
         node = self.inputs[-1] if constant is None else Constant(constant)()
-        return self._note(tensor, Meaning(Cell(tensor, node, outside=True)))
+        return self._note(tensor, Meaning(Cell(tensor, node, outside=node.kind)))
 
     def meaning(self, tensor: Tensor) -> Meaning:
         require(id(tensor) in self.meanings, "it makes a tensor of its own")
@@ -168,17 +168,14 @@ class Importer:
 
     def _update(self, meaning: Meaning, node: Node) -> None:
         cell = meaning.cell
-        first = next((old for old, new in self.updates.items() if new is cell.node), cell.node)
         is_plain = not meaning.views and not cell.is_read and cell.tensor.is_contiguous()
-        require(is_plain and first in self.inputs, "its running statistics are used elsewhere")
-        assert first
-        self.updates[first] = cell.node = node
+        require(is_plain and isinstance(cell.outside, Input), "its running statistics are used elsewhere")
+        self.updates[cell.outside()] = cell.node = node
         cell.is_updated = True
 
     def _compute(self, spelling: Any, arguments: Any, keywords: Any) -> Any:
         result = self._read(spelling, arguments, keywords)
-        tensors: list[Tensor] = []
-        map_aggregate((arguments, keywords), lambda x: isinstance(x, Tensor) and tensors.append(x))
+        tensors = tensors_in((arguments, keywords))
         made = []
         for node in result if isinstance(result, list) else [result]:
             tensor = _as_pytorch_would(node.shape, spelling, tensors, keywords.get("memory_format"))
@@ -224,6 +221,12 @@ class _Watcher(DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.importer.operate(operator, args, kwargs or {})
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Any] = []
+    map_aggregate(value, found.append)
+    return [x for x in found if isinstance(x, Tensor)]
 
 
 def _is_idle_conversion(arguments: Any, keywords: Any) -> bool:

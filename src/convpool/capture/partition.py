@@ -6,20 +6,23 @@ call can just as well come first.
 
 from __future__ import annotations
 
-import itertools
+import inspect
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
-from convpool.capture.importer import Cell, Importer, NoSpelling
+from convpool.capture.importer import Cell, Importer, NoSpelling, tensors_in
 from convpool.capture.script import function_of
+from convpool.cpu import ALGORITHMS
 from convpool.network.expressions import Summation
-from convpool.network.graph import Unsupported, aten, in_order, require
+from convpool.network.graph import in_order, require
 from convpool.network.kinds.joining import Join
+from convpool.network.kinds.views import Alias
 from convpool.network.layer import Layer
 
 
@@ -27,7 +30,7 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A symbolic number's value in the call that was captured."""
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
@@ -35,58 +38,148 @@ def _plain(value: Any) -> Any:
     return type(value.node.pytype())(value.node.hint)
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_aggregate(value, lambda x: isinstance(x, Tensor) and found.append(x))
-    return found
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype == torch.float32 and tensor.device.type in ("cpu", "meta")
+
+
+def _is_size(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_size, value))
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 @dataclass(eq=False)
 class Stretch:
-    """Calls that the importer has taken, and what they gave."""
+    """Calls that an importer has taken, and what each of them gave."""
 
-    nodes: list[fx.Node] = field(default_factory=list)
     importer: Importer = field(default_factory=Importer)
-    values: dict[fx.Node, Any] = field(default_factory=dict)
+    values: dict[fx.Node, Any] = field(default_factory=dict)  # of its inputs too
+    calls: dict[fx.Node, int] = field(default_factory=dict)  # with the importer's numbers
 
     def add(self, node: fx.Node) -> None:
-        """Raises if the call cannot be taken. It may then have been imported in part."""
+        """Raises if a program cannot take the call."""
         arguments, keywords = map_arg((node.args, node.kwargs), self._value)
-        before = len(self.importer.meanings)
         value = self.importer.call(function_of(node), arguments, keywords)
-        ours, theirs = _tensors(value), _tensors(example(node))
-        reads_ours = any(x in self.nodes for x in node.all_input_nodes) if not ours else False
-        # What neither makes a tensor nor asks about one, such as `set_grad_enabled`, is not ours.
-        require(ours or (reads_ours and _is_size(value)), "it is no arithmetic")
-        require(len(ours) == len(theirs) and all(map(_is_ordinary, theirs)), "it is not float32 on the CPU")
-        for tensor in ours:
+        for tensor in tensors_in(value):
             self.importer.meaning(tensor)
-        del before
-        self.values[node] = value
-        self.nodes.append(node)
+        self.values[node], self.calls[node] = value, self.importer.calls
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self.values:
-            require("example_value" in node.meta, "it is no arithmetic")
             value = example(node)
             if isinstance(value, Tensor):
-                require(_is_ordinary(value), "it is not float32 on the CPU")
-                value = self.importer.take(*([_plain(n) for n in each] for each in (value.shape, value.stride())))
+                require(_is_ordinary(value), "programs take float32 on the CPU")
+                shape, strides = ([*map(plain, each)] for each in (value.shape, value.stride()))
+                self.values[node] = self.importer.take(shape, strides)
             else:
-                require(_is_size(value := map_aggregate(value, _plain)), "it takes a list of tensors")
-            self.values[node] = value
+                require(_is_size(value), "it takes neither a tensor nor a number")
+                self.values[node] = map_aggregate(value, plain)
         return self.values[node]
 
     def escaping(self) -> list[fx.Node]:
-        inside = set(self.nodes)
-        return [node for node in self.nodes if not inside.issuperset(node.users)]
+        return [node for node in self.calls if any(user not in self.calls for user in node.users)]
 
     def cells(self, nodes: Sequence[fx.Node]) -> list[Cell]:
-        tensors = _tensors([self.values[node] for node in nodes])
-        return list(dict.fromkeys(self.importer.meaning(tensor).cell for tensor in tensors))
+        """The memory behind these calls' results, as far as it is the stretch's own."""
+        tensors = tensors_in([self.values[node] for node in nodes])
+        found = dict.fromkeys(self.importer.meaning(tensor).cell for tensor in tensors)
+        return [cell for cell in found if not cell.outside]
 
     @property
     def is_worthwhile(self) -> bool:
         """Elementwise work and copies alone would only pay for their way into our layout."""
         made = in_order(cell.node for cell in self.cells(self.escaping()) if cell.node)
-        return any(isinstance(n.kind, Layer | Summation) and not isinstance(n.kind, Join) for n in made)
+        kinds = [node.kind for node in made if not isinstance(node.kind, Join)]
+        return any(isinstance(kind, Layer | Summation) for kind in kinds)
+
+
+class Left(NamedTuple):
+    """A call that is no part of a program."""
+
+    node: fx.Node
+    reason: str
+
+
+def partition(calls: Sequence[fx.Node]) -> list[Stretch | Left]:
+    """In the order in which they are to run."""
+    pieces = list(_gather(calls, stops=()))
+    stops = {stop for piece in pieces if isinstance(piece, Stretch) for stop in _stops(piece)}
+    found: list[Stretch | Left] = []
+    for piece in _gather(calls, stops) if stops else pieces:
+        if isinstance(piece, Left) or piece.is_worthwhile:
+            found.append(piece)
+        else:
+            found += [Left(node, "no layer is next to it") for node in piece.calls]
+    return found
+
+
+def _gather(calls: Sequence[fx.Node], stops: Collection[fx.Node]) -> Iterator[Stretch | Left]:
+    stretch = Stretch()
+    for node in calls:
+        if (error := _try(stretch, node)) and not _can_come_first(node, error, stretch):
+            yield stretch
+            error = _try(stretch := Stretch(), node)
+        if error:
+            yield Left(node, str(error).partition("\n")[0])
+        if node in stops:
+            yield stretch
+            stretch = Stretch()
+    yield stretch
+
+
+def _try(stretch: Stretch, node: fx.Node) -> Exception | None:
+    try:
+        require(_is_arithmetic(node), "it is not arithmetic on tensors")
+        require(all(map(_is_ordinary, tensors_in(example(node)))), "programs take float32 on the CPU")
+        require(node.kwargs.get("algorithm", "auto") in ALGORITHMS, "its algorithm is not the CPU's")
+        stretch.add(node)
+    except Exception as error:  # whatever it is, PyTorch can run the call, or raise its own
+        return error
+    return None
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    """Whether it gives tensors or sizes, or checks sizes. Other calls may do anything at all."""
+    name = str(getattr(node.target, "__name__", node.target))
+    is_opaque = isinstance(node.target, torch._ops.HigherOrderOperator) or node.op == "call_module"
+    gives = bool(tensors_in(example(node))) or _is_size(example(node))
+    return not is_opaque and (gives or name.startswith(("_assert", "_check")))
+
+
+def _can_come_first(node: fx.Node, error: Exception, stretch: Stretch) -> bool:
+    reads = node.all_input_nodes
+    if any(x in stretch.calls for x in reads):
+        return False
+    if node.target in ("add_", operator.iadd) and not example(node).is_floating_point():
+        return True  # a norm counts its batches, and programs read no integers
+    # A function in Python may do more than the operator that we saw.
+    if not isinstance(error, NoSpelling) or inspect.isfunction(node.target):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in error.operator.tags
+    if error.operator._schema.is_mutable or (is_random and stretch.importer.draws):
+        return False
+    # What does not learn may be, or be a view of, the statistics that the stretch updates.
+    tensors = tensors_in([example(x) for x in reads])
+    return not stretch.importer.updates or all(tensor.requires_grad for tensor in tensors)
+
+
+def _stops(stretch: Stretch) -> Iterator[fx.Node]:
+    """Where a program has to end, so that autograd treats the model's results as it did before.
+
+    A result's own gradient must hold all that depends on it. And results that have no layer in
+    common can each have a backward pass of their own.
+    """
+    escaping = [n for n in stretch.escaping() if any(t.requires_grad for t in tensors_in(example(n)))]
+    shown = [node for node in escaping if not all(map(_is_arithmetic, node.users))]
+    history = {
+        cell: {node for node in in_order([cell.node]) if node.operands and not isinstance(node.kind, Alias)}
+        for cell in stretch.cells(escaping)
+        if cell.node
+    }
+    writers = {number: node for node, number in stretch.calls.items()}
+    for cell in stretch.cells(shown):
+        later = [history[other] for other in history if other.writer > cell.writer]
+        own = history.get(cell, set())
+        if cell.writer in writers and any(own <= nodes or own.isdisjoint(nodes) for nodes in later):
+            yield writers[cell.writer]

@@ -43,12 +43,19 @@ def attribute(node: fx.Node) -> Any:
 class Script:
     def __init__(self, inputs: Sequence[fx.Node], lines: Sequence[Line], outputs: Any) -> None:
         self.inputs, self.outputs = inputs, outputs
-        needed: set[fx.Node] = set()
+        needed = set(inputs)
         map_arg(outputs, needed.add)
         self.lines: list[tuple[Line, set[fx.Node]]] = []  # each with what is dead after it
         for line in reversed(lines):
-            self.lines.insert(0, (line, set(line.reads) - needed - set(inputs)))
+            self.lines.insert(0, (line, set(line.reads) - needed))
             needed.update(line.reads)
+
+    @staticmethod
+    def of(lines: Sequence[Line], outputs: Any) -> Script:
+        """Its inputs are all that the lines read and do not make."""
+        made = {line.results for line in lines}
+        reads = dict.fromkeys(node for line in lines for node in line.reads)
+        return Script([node for node in reads if node not in made], lines, outputs)
 
     def __call__(self, *values: Any) -> Any:
         known = dict(zip(self.inputs, values, strict=True))

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 
 import torch
 
+from typing import NamedTuple
+
 from convpool.geometry import Convolution, Pooling
 
 # A name goes in here once `make check-gpu` has shown it right, and faster than PyTorch, on a real
@@ -42,3 +44,11 @@ def can_run_on(device: torch.device) -> bool:
 @cache
 def has_triton() -> bool:
     return find_spec("triton") is not None
+
+
+class Activation(NamedTuple):
+    """What a block applies between its convolution and its pooling."""
+
+    name: str
+    low: float = 0.0  # the limits of "clamp"
+    high: float = 6.0

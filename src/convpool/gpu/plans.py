@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from convpool.geometry import AdaptiveAxis, Axis, Convolution, Pooling
-from convpool.geometry.network import Activation
 from convpool.gpu import block, convolution, launching, pooling
 from convpool.gpu.launching import (
     THREADS,
@@ -20,6 +19,7 @@ from convpool.gpu.launching import (
     tile,
     tiling,
 )
+from convpool.gpu.families import Activation
 from convpool.gpu.tiles import Images, Window
 
 SUMS_A_THREAD = 32

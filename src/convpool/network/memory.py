@@ -34,7 +34,7 @@ class Memory:
 
     def _allocate(self, owner: Node) -> Buffer:
         if isinstance(owner.kind, Constant):
-            array = owner.kind.tensor.numpy()
+            array = owner.kind.tensor.detach().numpy()
             return recorder().table(AXES[: max(array.ndim, 1)], np.atleast_1d(array)).buffer
         if isinstance(owner.kind, Number):
             return recorder().table("i", np.array([owner.kind.value], owner.dtype)).buffer

@@ -27,13 +27,13 @@ from convpool.ops.pooling import Pool
 def conv2d(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> Pass | str:
     *options, algorithm = arguments
     conv = fit_convolution(x.shape, w.shape, *options)
-    return _convolve(Forward, conv, conv.out_channels, algorithm, x, w, bias)
+    return convolve(Forward, conv, conv.out_channels, algorithm, x, w, bias)
 
 
 def conv_transpose2d(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> Pass | str:
     *options, algorithm = arguments
     conv = fit_transposed(x.shape, w.shape, *options)
-    return _convolve(InputGrad, conv, conv.in_channels, algorithm, x, w, bias)
+    return convolve(InputGrad, conv, conv.in_channels, algorithm, x, w, bias)
 
 
 def max_pool2d(x: Tensor, *arguments: Any) -> Pass:
@@ -64,7 +64,7 @@ def adaptive_max_pool2d(x: Tensor, output_size: Any, return_indices: bool, algor
     return _pool(fit_adaptive(x.shape, "max", output_size), x, algorithm, return_indices)
 
 
-def _convolve(
+def convolve(
     kind: type[ConvPass],
     conv: Convolution,
     channels: int,

@@ -105,6 +105,12 @@ class Program:
         # The tape holds bare addresses of code and tables: they must live as long as it does.
         self.needs = needs + launcher_code
 
+    @property
+    def nbytes(self) -> int:
+        """The memory of its tape and of its tables of offsets."""
+        tables = [x for x in self.needs if isinstance(x, np.ndarray) and x.dtype.kind == "i"]
+        return sum(array.nbytes for array in (self._tape, *tables))
+
     def __call__(self, *addresses: int) -> None:
         address, _owner = self._scratch.memory
         if self._launch(self._tape_address, self._regions(0, address, *addresses)):

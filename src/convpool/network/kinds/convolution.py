@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from convpool import ops
-from convpool.cpu.conv.choosing import ALGORITHMS, convolve, convolve_weight_grad
+from convpool.cpu.conv.choosing import convolve, convolve_weight_grad
 from convpool.cpu.conv.input_grad import input_grad
 from convpool.cpu.conv.problem import Problem, sweeps
 from convpool.cpu.tiles.epilogue import Epilogue
@@ -194,7 +194,6 @@ def _single_pixel_windows(height: int, width: int) -> dict[str, Any]:
 
 
 def _layer(kind: ImageLayer, x: Node, w: Node, bias: Node | None) -> Node:
-    require(kind.algorithm in ALGORITHMS, f"its algorithm is {kind.algorithm!r}")
     require(bias is None or bias.rank == 1, "its bias is not a vector")
     return kind(x, w, *filter(None, [bias]))
 

@@ -1,7 +1,7 @@
 """A convolution, its activation and its pooling as one Triton kernel, differentiable."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from convpool.geometry import Axis, Pooling, fit_pooling
-from convpool.geometry.network import Activation, Conv, Pool
-from convpool.gpu import families
+from convpool.geometry import Axis, Convolution, Pooling
+from convpool.gpu.families import Activation
 from convpool.internals import is_watched
 from convpool.ops import choose, on_gpu
 from convpool.ops.autograd import Remembered, differentiate, needs_grad, ordinary_layouts
@@ -19,8 +18,7 @@ from convpool.ops.convolution import Forward
 from convpool.ops.launch import Launcher, Layouts, bind_tensors, describe, examples
 from convpool.ops.passes import Tensors, empty
 
-Layers = tuple[Conv, Activation, Pool]
-NO_ACTIVATION, NO_POOLING = Activation("none"), Pool("avg", 1)
+Layers = tuple[Convolution, Activation, Pooling | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +32,8 @@ class Block:
 def run_block(layers: Layers, tensors: Tensors, unfused: Callable[..., Tensor]) -> Tensor:
     """`unfused(x, weight, bias)` is the same in separate operators, for what the kernel lacks."""
     cuda = tensors[0].is_cuda
-    wanted = layers[0].algorithm == on_gpu.TRITON or (cuda and families.is_default("block"))
     watched = is_watched() or torch.is_autocast_enabled("cuda")
-    layouts = ordinary_layouts(tensors, cuda) if wanted and not watched else None
+    layouts = None if watched else ordinary_layouts(tensors, cuda)
     recording = needs_grad(tensors)
     block = layouts and _plan(layers, layouts, recording)
     if not block:
@@ -50,17 +47,18 @@ def _plan(layers: Layers, layouts: Layouts, recording: bool) -> Block | None:
     x, w, bias = inputs = examples(layouts)
     if x.dim() != 4 or not x.numel() or x.dtype != torch.float32:
         return None
-    step = choose.conv2d(x, w, bias, *astuple(conv)[:-1], on_gpu.TRITON)
+    step = choose.convolve(Forward, conv, conv.out_channels, on_gpu.TRITON, x, w, bias)
     if not isinstance(step, Forward) or isinstance(on_gpu.for_triton(step), str):
         return None
-    pool = fit_pooling(step.conv.output_shape, *astuple(pooling))
+    batch, channels, *sizes = conv.output_shape
+    pool = pooling or Pooling(batch, channels, Axis(sizes[0], 1), Axis(sizes[1], 1), "avg")
     if pool.divisor or not (_tiles_evenly(pool.height) and _tiles_evenly(pool.width)):
         return None
     # Outputs that no pooling window reaches need not be computed.
     sides = zip((step.conv.height, step.conv.width), (pool.height, pool.width), strict=True)
     height, width = (_without_spare(*pair) for pair in sides)
     step = replace(step, conv=replace(step.conv, height=height, width=width))
-    pool = fit_pooling(step.conv.output_shape, *astuple(pooling))
+    pool = replace(pool, height=replace(pool.height, size=height.outputs), width=replace(pool.width, size=width.outputs))
 
     y = empty(x, pool.output_shape, step.channels_last)
     slopes = step.empty_outputs(x)[0] if recording else None
