@@ -1,10 +1,9 @@
 """2-D convolution and pooling for PyTorch, written in Python and compiled to vector code."""
 
 from convpool import models, nn, reference
+from convpool.capture import CaptureError, accelerate, describe, freeze
 from convpool.geometry import GeometryError
 from convpool.images import filter2d
-from convpool.nn.acceleration import accelerate, describe
-from convpool.nn.freezing import CaptureError, freeze
 from convpool.ops import (
     adaptive_avg_pool2d,
     adaptive_max_pool2d,

@@ -22,8 +22,7 @@ from convpool.bench.measure import relative_error
 from convpool.bench.runtimes import installed_runtimes
 from convpool.bench.timing import in_bursts
 from convpool.bench.workloads import Outcome, Work, Workload
-from convpool.nn.acceleration import accelerate
-from convpool.nn.freezing import freeze
+from convpool.capture import accelerate, freeze
 
 # Rounding grows from layer to layer. It also moves a few values across a ReLU's corner, which
 # changes their gradients outright: PyTorch's own two layouts differ by a part in a hundred.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from convpool.capture import accelerate
 from convpool.gpu.families import PROVEN, can_run_on, has_triton
-from convpool.nn.acceleration import accelerate
 from convpool.training import checkpoints, runs
 from convpool.training.checkpoints import Checkpoint
 from convpool.training.data import Dataset

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from convpool.internals import tree_leaves
-from convpool.nn.acceleration.sandbox import original
-from convpool.nn.freezing import Snapshot
+from convpool.capture import Snapshot
+from convpool.capture.twins import original
 
 
 def plain(module: nn.Module) -> nn.Module:
     """The layers behind what `accelerate`, `freeze` or `torch.compile` returned."""
     if isinstance(module, Snapshot):
-        return plain(module._programs.model)
+        return plain(module._copy.model)
     module = original(module)
     return plain(module._orig_mod) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import convpool
-from convpool.nn.freezing import CaptureError, freeze, program, snapshot
+from convpool import CaptureError, freeze
 
 
 @pytest.fixture

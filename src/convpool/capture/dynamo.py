@@ -1,0 +1,287 @@
+"""Capturing one call of a forward with Dynamo, whole or not at all.
+
+`torch.compile` hooks the interpreter, and keeps its code, guards and limits for the whole process.
+We only ask Dynamo to translate one function, and keep the new bytecode and its guards ourselves.
+So a capture goes when its model goes, and the user's own `torch.compile` never notices us.
+"""
+
+import builtins
+import gc
+import logging
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo import config, exc, pgo, trace_rules
+from torch._dynamo.convert_frame import compile_frame, compile_lock, get_compile_id
+from torch._dynamo.source import get_local_source_name
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import CleanupManager, dynamo_timed, get_metrics_context
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import CompileContext, GuardSource, compile_context
+from torch._ops import HigherOrderOperator
+from torch.nn import Module
+
+from convpool.capture.captures import BRANCHES, Arguments, Capture, Forward, Keywords, Refusal
+from convpool.capture.lowering import Lowered
+from convpool.capture.symbols import Abbreviations
+from convpool.ops.dispatch import OPERATORS
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later is never called
+    "specialize_float": True,  # or a float that has varied arrives as a tensor
+    "automatic_dynamic_shapes": True,
+    "assume_static_by_default": True,
+    "allow_rnn": False,  # it is unrolled, so each length would need a capture
+    "replay_side_effects": True,
+}
+_LOGGERS = "torch._dynamo", "torch._subclasses", "torch._guards", "torch.fx"
+_ARGUMENTS = "args", "kwargs"
+
+
+class Held(NamedTuple):
+    """What a graph takes from anywhere but the call's arguments, and what its forward changes."""
+
+    tensors: dict[fx.Node, Tensor]  # by placeholder
+    overwritten: set[fx.Node]  # the placeholders, of arguments too, that are written in place
+    replaced: list[Tensor]  # the tensors in whose place the forward stores something else
+
+
+def _call(module: Module, args: Arguments, kwargs: Keywords) -> Any:
+    """The function that Dynamo translates."""
+    _begin()
+    # The class's forward: one that is set on the object may be what is calling us.
+    return type(module).forward(module, *args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _begin() -> None:
+    """Dynamo runs this as it translates, and leaves it out of the translation."""
+    output = InstructionTranslator.current_tx().output
+    output.global_scope["abbreviations"] = Abbreviations(output.fake_mode)
+
+
+def capture(
+    module: Module,
+    args: Arguments,
+    kwargs: Keywords,
+    seen: dict[str, Any],
+    lower: Callable[[fx.GraphModule], Lowered],
+) -> Capture:
+    """A capture that holds until anything changes that the forward has read."""
+    return _Translation(module, args, kwargs, seen).finish(lower)
+
+
+def capture_with_constants(
+    module: Module,
+    args: Arguments,
+    kwargs: Keywords,
+    seen: dict[str, Any],
+    lower: Callable[[fx.GraphModule, Held], Lowered],
+    *,
+    sealed: bool,
+) -> Capture:
+    """`lower` may erase the placeholders of constants, which calls then do not fetch.
+
+    Nothing else can reach a `sealed` module. So only the arguments are guarded, and whatever its
+    forward does to Python's objects is not repeated.
+    """
+    return _Translation(module, args, kwargs, seen, sealed).finish(
+        lambda graph: lower(graph, _held(graph))
+    )
+
+
+class _Translation:
+    def __init__(
+        self,
+        module: Module,
+        args: Arguments,
+        kwargs: Keywords,
+        seen: dict[str, Any],
+        sealed: bool = False,
+    ) -> None:
+        self.module, self.seen, self.sealed = module, seen, sealed
+        self.locals = {"module": module, "args": args, "kwargs": kwargs}
+        # Dynamo stores what the new bytecode needs among its globals, so each has its own.
+        self.globals: dict[str, Any] = {"__builtins__": vars(builtins), "_begin": _begin}
+        self.globals["__name__"] = __name__
+        self.lowered: Lowered | None = None
+        self.graph_name = ""
+        self.interruption: Exception | None = None
+
+    def finish(self, lower: Callable[[fx.GraphModule], Lowered]) -> Capture:
+        self.lower = lower
+        try:
+            with compile_lock, _quietly(), _own_sizes(self.seen), _translating(self.sealed):
+                return self._translate()
+        except Exception as error:
+            failure = self.interruption or _refusal(error)
+        raise failure
+
+    def _translate(self) -> Capture:
+        code = _call.__code__
+        result = compile_frame(
+            code, self.globals, self.locals, vars(builtins), (), self._take, True, set()
+        )
+        output: Any = result.tracer_output.output_graph
+        sizes_hold = self.globals.pop("abbreviations").take_guard()
+        if self.sealed:
+            for guard in [guard for guard in output.guards if not _is_about_the_call(guard)]:
+                output.guards.inner.discard(guard)
+        guards_hold = result.build_guards(code).guard_manager.root.check
+        code_holds = None if self.sealed else _forwards_guard(self.module)
+        CleanupManager.count -= len(output.cleanups)  # these globals go with the capture
+        if self.lowered:
+            self.globals[self.graph_name] = self.lowered  # in place of Dynamo's wrapper
+        run = FunctionType(result.bytecode, self.globals)
+        return Capture(_all_hold(guards_hold, sizes_hold, code_holds), run, self.lowered)
+
+    def _take(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        """Dynamo would wrap what a backend raises, so it is kept to be raised as it is."""
+        try:
+            _check(graph)
+            self.graph_name, self.lowered = graph.meta["backend_id"], self.lower(graph)
+        except Exception as error:
+            self.interruption = error
+            raise
+        return _replaced_later
+
+
+def _replaced_later(*inputs: Any) -> None:
+    raise AssertionError("the lowered graph should have taken this function's place")
+
+
+def _all_hold(guards_hold: Any, sizes_hold: Any, code_holds: Any) -> Forward:
+    def holds(module: Module, args: Arguments, kwargs: Keywords) -> bool:
+        scope = {"module": module, "args": args, "kwargs": kwargs}
+        return (
+            guards_hold(scope)
+            and (sizes_hold is None or sizes_hold(scope))
+            and (code_holds is None or code_holds())
+        )
+
+    return holds
+
+
+def _forwards_guard(module: Module) -> Callable[[], bool]:
+    """Dynamo trusts a class to keep its forward, but `%autoreload` and patches replace it."""
+    kinds = {type(part) for part in module.modules()}
+
+    def definitions() -> list[Any]:
+        return [getattr(kind.forward, "__code__", kind.forward) for kind in kinds]
+
+    known = definitions()
+    return lambda: definitions() == known
+
+
+def _is_about_the_call(guard: Any) -> bool:
+    if guard.source is GuardSource.SHAPE_ENV or not guard.name:  # sizes, or PyTorch's own state
+        return True
+    return get_local_source_name(guard.originating_source) in _ARGUMENTS
+
+
+def _check(graph: fx.GraphModule) -> None:
+    for node in graph.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator):  # what it calls would not be fused
+            raise Refusal(f"it hands a function to {node.target.name()}")
+        if node.meta.get("unbacked_bindings"):
+            raise Refusal("a size or a number in it depends on the values in a tensor")
+
+
+def _held(graph: fx.GraphModule) -> Held:
+    tensors, overwritten = {}, set()
+    for node in graph.graph.find_nodes(op="placeholder"):
+        given = node.meta["grapharg"]
+        if not isinstance(given.example, Tensor) or given.pass_arg_as_tensor:
+            continue
+        if get_local_source_name(given.source) not in _ARGUMENTS:
+            tensors[node] = given.example
+        if given.fake_tensor._version > given.example._version * (not given.example.is_inference()):
+            overwritten.add(node)
+    return Held(tensors, overwritten, list(_replaced_tensors()))
+
+
+def _replaced_tensors() -> Iterator[Tensor]:
+    effects = InstructionTranslator.current_tx().output.side_effects
+    objects = {id(each): each for each in effects.keepalive}
+    for identity, variable in effects.id_to_variable.items():
+        if type(before := objects.get(identity)) is dict and effects.is_modified(variable):
+            after = {key.vt.as_python_constant(): new for key, new in variable.items.items()}
+            for name, old in before.items():
+                if isinstance(old, Tensor) and name in after and after[name].source is None:
+                    yield old
+
+
+@contextmanager
+def _translating(sealed: bool) -> Iterator[None]:
+    """What Dynamo expects around a translation, and the undoing of what one may leave behind."""
+    with ExitStack() as stack:
+        stack.enter_context(config.patch(_SETTINGS | {"replay_side_effects": not sealed}))
+        stack.enter_context(get_metrics_context())
+        stack.enter_context(dynamo_timed("convpool"))
+        stack.enter_context(compile_context(CompileContext(get_compile_id({}))))
+        stack.enter_context(torch_function_mode_stack_state_mgr)
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        stack.callback(random.setstate, random.getstate())
+        for function in OPERATORS:  # each is one node, and much quicker than tracing into it
+            if id(function) not in trace_rules._allowed_callable_ids:
+                trace_rules._allowed_callable_ids.add(id(function))
+                stack.callback(trace_rules._allowed_callable_ids.remove, id(function))
+        if gc.isenabled():  # collections that free nothing would take a third of the time
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
+@contextmanager
+def _own_sizes(seen: dict[str, Any]) -> Iterator[None]:
+    """Dynamo makes a symbol of a size that has varied. It is to go by this module's calls alone."""
+    states, key = pgo.get_code_state(), pgo.CodeId.make(_call.__code__)
+    states[key].automatic_dynamic.update(seen)
+    try:
+        yield
+    finally:
+        sizes = states.pop(key).automatic_dynamic
+        seen.update({name: size for name, size in sizes.items() if "L['module']" not in name})
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Dynamo logs and warns about what it cannot do, which here is no fault."""
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(_LOGGERS)]
+    loggers = [logger for logger in map(logging.getLogger, names) if not logger.disabled]
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger in loggers:
+            logger.disabled = False
+
+
+def _refusal(error: Exception) -> Refusal:
+    summary = getattr(error, "gb_type", None) or str(error).strip().partition("\n")[0]
+    fails = isinstance(error, exc.TorchRuntimeError) or "Observed exception" in summary
+    if "data-dependent" in summary.lower():
+        reason = BRANCHES
+    elif fails:
+        reason = "it raises an error on tensors that hold no values"
+    else:
+        reason = f"Dynamo stops at it: {summary.rstrip('.')}"
+    return Refusal(reason, _place(error), fails=fails)
+
+
+def _place(error: Exception) -> str:
+    """The last line of the model's own code that Dynamo read."""
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    for frame in reversed(getattr(error, "real_stack", None) or ()):
+        if not any(map(Path(frame.filename).is_relative_to, libraries)):
+            return f"{frame.filename}:{frame.lineno}: {frame.line}"
+    return ""
