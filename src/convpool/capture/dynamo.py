@@ -22,7 +22,7 @@ from torch._dynamo import config, exc, pgo, trace_rules
 from torch._dynamo.convert_frame import compile_frame, compile_lock, get_compile_id
 from torch._dynamo.source import get_local_source_name
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import CleanupManager, dynamo_timed, get_metrics_context
+from torch._dynamo.utils import CleanupManager, dynamo_timed, get_metrics_context, maybe_disable_inference_mode, maybe_disable_inference_mode_for_fake_prop
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, GuardSource, compile_context
 from torch._ops import HigherOrderOperator
@@ -192,6 +192,16 @@ def _check(graph: fx.GraphModule) -> None:
             raise Refusal(f"it hands a function to {node.target.name()}")
         if node.meta.get("unbacked_bindings"):
             raise Refusal("a size or a number in it depends on the values in a tensor")
+        if node.op == "call_method" and _reshapes_in_place(str(node.target)):
+            raise Refusal(f"after its {node.target}, Dynamo may go by the tensor's old shape")
+
+
+def _reshapes_in_place(method: str) -> bool:
+    if not method.endswith("_") or method.startswith("_") or method == "detach_":
+        return False
+    operator: Any = getattr(torch.ops.aten, method, None)
+    overloads = [getattr(operator, name) for name in operator.overloads()] if operator else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def _held(graph: fx.GraphModule) -> Held:
@@ -202,7 +212,7 @@ def _held(graph: fx.GraphModule) -> Held:
             continue
         if get_local_source_name(given.source) not in _ARGUMENTS:
             tensors[node] = given.example
-        if given.fake_tensor._version > given.example._version * (not given.example.is_inference()):
+        if given.fake_tensor._version:
             overwritten.add(node)
     return Held(tensors, overwritten, list(_replaced_tensors()))
 
@@ -223,6 +233,8 @@ def _translating(sealed: bool) -> Iterator[None]:
     """What Dynamo expects around a translation, and the undoing of what one may leave behind."""
     with ExitStack() as stack:
         stack.enter_context(config.patch(_SETTINGS | {"replay_side_effects": not sealed}))
+        stack.enter_context(maybe_disable_inference_mode())
+        stack.enter_context(maybe_disable_inference_mode_for_fake_prop())
         stack.enter_context(get_metrics_context())
         stack.enter_context(dynamo_timed("convpool"))
         stack.enter_context(compile_context(CompileContext(get_compile_id({}))))

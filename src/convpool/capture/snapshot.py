@@ -164,8 +164,8 @@ class _Copy:
         for refusal in self.runner.refusals.values():
             if str(refusal) == BRANCHES and not self.runner.has_captured():
                 raise CaptureError(
-                    f"cannot freeze {type(self.model).__name__}: what it does depends on the values "
-                    f"in a tensor, at {refusal.place}\nIt has no layers to freeze one by one."
+                    f"cannot freeze {type(self.model).__name__}: what it does depends on the "
+                    f"values in a tensor, at {refusal.place}\nIt has no layers to freeze one by one."
                 )
 
 

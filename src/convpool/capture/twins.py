@@ -185,6 +185,6 @@ def _twin_class(kind: Any) -> type:
     if ours := our_layer(kind):
         members["algorithm"] = property(_algorithm)
         if not issubclass(kind, ours):
-            # Our layer goes between a user's subclass and PyTorch's layer, where `super()` finds it.
+            # Ours goes between a user's subclass and PyTorch's layer, where `super()` finds it.
             bases = (ours,) if kind in ours.__bases__ else (kind, ours)
     return _classes.setdefault(id(kind), type(kind)(kind.__name__, (Twin, *bases), members))
