@@ -38,6 +38,14 @@ def fused_steps(fast):
     return [calls.count(",") + 1 for calls in re.findall(r"^ *fused +(.*)", report, re.MULTILINE)]
 
 
+def fused_layers(fast):
+    """Like `fused_steps`, but counting only convolutions, norms, poolings and linear layers."""
+    report = re.sub(r",\s+", ",", convpool.describe(fast))
+    programs = re.findall(r"^ *fused +(.*)", report, re.MULTILINE)
+    layer = r"(?:conv2d|batch_norm|pool2d|linear)(?:,|$)"
+    return [count for calls in programs if (count := len(re.findall(layer, calls)))]
+
+
 def agree(model, x, *args, **kwargs):
     """Accelerate a model and check two calls. Return the accelerated model."""
     plain, fast = copy.deepcopy(model).double(), convpool.accelerate(model)

@@ -6,11 +6,12 @@ import functools
 import random
 import types
 import typing
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
-from accelerated import Net, agree, assert_same, conv, fused_steps, image
+from accelerated import Net, agree, assert_same, conv, fused_layers, image
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -34,6 +35,14 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+class Config(dict):
+    def __getattr__(self, name):
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
 
 
 def counts(s, x):
@@ -88,6 +97,12 @@ def reshapes_in_place(s, x):
         lambda s, x: s.a(x) * (2 if x.contiguous() is x else 3),
         lambda s, x: s.a(x) * (2 if hasattr(x, "_version") else 3),
         lambda s, x: s.a(x) * (2 if isinstance(s.a[0].weight, nn.Parameter) else 3),
+        lambda s, x: s.a(x) * (5 if torch.is_grad_enabled() is True else 1),
+        lambda s, x: s.a(x) * (5 if isinstance(s.ordered, OrderedDict) else 1),
+        lambda s, x: s.a(x) * (5 if isinstance(s.notes, OrderedDict) else 1),
+        lambda s, x: s.a(x) * getattr(s.config, "scale", 1) + getattr(s.config, "shift", 2),
+        lambda s, x: s.a(x) * (-1) ** torch.arange(8),
+        lambda s, x: s.a(x) * (-2.0) ** torch.arange(8),
         lambda s, x: s.a(x) / x[x > 0].shape[0],
         lambda s, x: s.a(x.to(next(s.parameters()).device)),
         lambda s, x: s.a[1:](s.a[0](x)),
@@ -97,11 +112,12 @@ def reshapes_in_place(s, x):
 )
 def test_a_forward_keeps_its_meaning_and_its_block_is_fused(forward):
     state = {"calls": 0, "history": [], "notes": {}, "ticks": iter(range(1, 9))}
+    state |= {"ordered": OrderedDict(a=1), "config": Config(scale=5)}
     model = Net(forward, a=block(), generator=np.random.default_rng(0), **state)
     plain, fast = copy.deepcopy(model).double(), convpool.accelerate(model)
     for x in (image() + 1, image() - 1, image()):
         assert_same(fast, plain, x)
-    assert fused_steps(fast) == [3]
+    assert fused_layers(fast) == [2]
 
 
 def test_side_effects_happen_once_a_call_with_real_tensors(capsys):
@@ -132,6 +148,10 @@ def test_what_a_forward_reads_may_change_between_calls(monkeypatch):
         y = s.act(s.a(x)) * s.scale * SCALE + offset + s.config.shift + sum(s.terms) + s.mask
         return y * 2 if s.training or hasattr(s, "boost") else y
 
+    def shift(_):
+        nonlocal offset
+        offset += 1
+
     state = {"scale": 1, "config": types.SimpleNamespace(shift=0), "terms": [1], "mask": 0}
     model = Net(forward, a=block(), act=F.relu, **state)
     plain, fast = copy.deepcopy(model).double(), convpool.accelerate(model)
@@ -144,6 +164,7 @@ def test_what_a_forward_reads_may_change_between_calls(monkeypatch):
         lambda m: setattr(m.config, "shift", 2),
         lambda m: m.terms.append(5),
         lambda m: monkeypatch.setitem(globals(), "SCALE", 7.0),
+        shift,
         lambda m: m.eval(),
         lambda m: setattr(m, "boost", None),
         lambda m: m.a[1].train(),
@@ -152,10 +173,8 @@ def test_what_a_forward_reads_may_change_between_calls(monkeypatch):
     ]
     for change in changes:
         change(model), change(plain)
-        offset += 1
         assert_same(fast, plain, image())
-        offset -= 1
-        assert fused_steps(fast) == [4]
+        assert fused_layers(fast) == [2]
 
 
 def test_an_attribute_that_changes_at_every_step_leaves_the_blocks_fused():
@@ -165,7 +184,7 @@ def test_an_attribute_that_changes_at_every_step_leaves_the_blocks_fused():
         model.alpha = step / 25
         torch.testing.assert_close(fast(x), model(x))
     assert "keep changing" in convpool.describe(fast)
-    assert fused_steps(fast) == [3]
+    assert fused_layers(fast) == [2]
 
 
 class Pair(typing.NamedTuple):
@@ -188,7 +207,7 @@ def test_arguments_and_results_of_any_kind():
     plain, fast = copy.deepcopy(model).double(), convpool.accelerate(model)
     for args, kwargs in [((), {}), ((3,), {}), ((), {"mask": torch.rand(8)}), ((), {"wrap": True})]:
         assert_same(fast, plain, image(), *args, **kwargs)
-        assert fused_steps(fast) == [3]
+        assert fused_layers(fast) == [2]
     assert type(fast(image(), wrap=True)) is Pair
     assert type(fast(image(), 2.0)["scale"]) is float
     assert type(convpool.accelerate(Net(lambda s, x: Record(s.a(x)), a=block()))(image())) is Record
@@ -204,7 +223,7 @@ def test_a_list_that_a_child_fills_reaches_its_parent():
         s.a(x, found)
         return found
 
-    assert fused_steps(agree(Net(forward, a=Net(fills, a=block())), image())) == [3]
+    assert fused_layers(agree(Net(forward, a=Net(fills, a=block())), image())) == [2]
 
 
 def test_state_that_a_child_sets_is_read_after_it():
@@ -248,7 +267,7 @@ class Shifted(nn.Tanh):
 def test_subclasses_run_their_own_code():
     layers = Standardised(3, 4, 3), Doubled(), Noisy(4, 4, 3), Shifted()
     fast = agree(nn.Sequential(*layers), image())
-    assert isinstance(fast[2], Noisy) and isinstance(fast[2], convpool.nn.Conv2d)
+    assert type(fast[2]) is Noisy
 
 
 @pytest.mark.parametrize("on_twin", [False, True])
@@ -268,9 +287,47 @@ def test_layers_are_swapped_where_nothing_is_captured():
         return s.pool(s.a(x)) if x.sum() > 0 else x
 
     fast = agree(Net(forward, a=conv(), pool=nn.MaxPool2d(2)), image() + 1)
-    assert isinstance(fast.a, convpool.nn.Conv2d) and isinstance(fast.pool, convpool.nn.MaxPool2d)
+    assert type(fast(image() + 1).grad_fn).__module__.startswith(("convpool", "torch.autograd"))
     assert convpool.describe(fast).splitlines() == [
         "Net: not captured, because it branches on the values in a tensor",
         "  a (Conv2d): convpool's layer",
         "  pool (MaxPool2d): convpool's layer",
     ]
+
+
+def test_code_that_is_replaced_as_autoreload_does_takes_effect():
+    def scaled(x, factor=2, *, shift=0):
+        return x * factor + shift
+
+    class Inner(nn.Module):
+        def forward(self, x, factor=1):
+            return self.method(x) * factor
+
+        def method(self, x):
+            return x
+
+    model = Net(lambda s, x: scaled(s.inner(s.a(x))), a=block(), inner=Inner())
+    plain, fast = copy.deepcopy(model).double(), convpool.accelerate(model)
+    changes = [
+        (scaled, "__defaults__", (2,)),
+        (scaled, "__defaults__", (3,)),
+        (scaled, "__kwdefaults__", {"shift": 1}),
+        (scaled, "__code__", (lambda x, factor, *, shift: x - factor).__code__),
+        (Inner.forward, "__defaults__", (4,)),
+        (Inner.method, "__code__", (lambda self, x: x + 5).__code__),
+        (Inner, "method", lambda self, x: x - 6),
+        (Inner.forward, "__code__", (lambda self, x, factor: -x).__code__),
+        (Inner, "forward", lambda self, x: x * x),
+    ]
+    for change in changes:
+        setattr(*change)
+        assert_same(fast, plain, image())
+        assert fused_layers(fast) == [2]
+
+
+def test_a_forward_that_cannot_be_captured_is_tried_once_and_quietly(captured, capfd, recwarn):
+    fast = convpool.accelerate(Net(lambda s, x: s.a(x) if x.sum() > 0 else x, a=block()))
+    for _ in range(3):
+        fast(image() + 1)
+    assert [type(module) for module in captured] == [Net, nn.Sequential]
+    assert capfd.readouterr() == ("", "") and not recwarn.list

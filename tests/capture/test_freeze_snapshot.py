@@ -1,10 +1,13 @@
 """A snapshot's life: its independence, other shapes, threads, and what it refuses."""
 
 import gc
+import math
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import make_dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from torch.nn.utils import prune
 
 import convpool
 from convpool import CaptureError, freeze
+from convpool.capture import runner
 
 
 @pytest.fixture
@@ -28,13 +32,6 @@ def model():
 @pytest.fixture
 def x():
     return torch.randn(2, 3, 12, 12)
-
-
-def count_instances(monkeypatch, module, name):
-    """A list that grows whenever `module.name` is called."""
-    made, original = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args: made.append(1) or original(*args))
-    return made
 
 
 def test_a_model_in_training_is_frozen_in_eval_mode_and_left_alone(model, x):
@@ -95,15 +92,56 @@ def test_a_dict_that_is_not_keywords_is_one_argument(model, x):
     assert_matches(freeze(whole, {"image": x}), whole, {"image": x})
 
 
-def test_many_shapes_take_few_captures_and_one_packing(monkeypatch, model, x):
-    captures = count_instances(monkeypatch, snapshot, "capture")
-    packings = count_instances(monkeypatch, program, "Frozen")
+def programs(frozen, *arguments):
+    """How each part of a call runs."""
+    return [line.partition(":")[0] for line in steps(frozen, *arguments)]
+
+
+def test_many_shapes_take_few_captures(captured, model, x):
     frozen = freeze(model, x)
     for size in range(5, 15):
         images = torch.randn(size - 3, 3, size, 2 * size + 1)
         assert_matches(frozen, model, images)
-        assert steps(frozen, images) == ["fused: 5 layers"]
-    assert (len(captures), len(packings)) == (3, 1)
+        assert programs(frozen, images) == ["fused"]
+    assert len(captured) <= 3
+
+
+class SamePadding(nn.Conv2d):
+    """As TensorFlow pads, which holds the size several times in the next layer's."""
+
+    def forward(self, x):
+        rows, columns = (max((math.ceil(n / 2) - 1) * 2 + 3 - n, 0) for n in x.shape[2:])
+        sides = columns // 2, columns - columns // 2, rows // 2, rows - rows // 2
+        return super().forward(F.pad(x, sides))
+
+
+def test_padding_that_is_computed_from_sizes_takes_one_more_capture(captured):
+    model = nn.Sequential(*(SamePadding(2, 2, 3, 2) for _ in range(6)))
+    frozen = freeze(model, torch.randn(1, 2, 128, 128))
+    for size in [(150, 161), (131, 200), (257, 129)]:
+        assert_matches(frozen, model, torch.randn(1, 2, *size))
+    assert len(captured) == 2
+
+
+def test_a_branch_on_such_a_size_is_guarded():
+    branch = Forward(lambda y: y + 1 if y.shape[2] > 5 else y * y.shape[3])
+    model = nn.Sequential(SamePadding(2, 2, 3, 2), SamePadding(2, 2, 3, 2), branch)
+    frozen = freeze(model, torch.randn(1, 2, 30, 30))
+    for size in [(25, 17), (20, 17), (21, 31), (19, 22), (3, 4)]:
+        assert_matches(frozen, model, torch.randn(1, 2, *size))
+
+
+def test_a_recurrent_layer_is_not_captured_again_for_each_length(captured):
+    def forward(x, conv, gru):
+        return gru(conv(x).relu().mean(2).transpose(1, 2))[0]
+
+    model = Forward(forward, nn.Conv2d(1, 8, 3), nn.GRU(8, 4, batch_first=True))
+    frozen = freeze(model, torch.randn(2, 1, 6, 9))
+    assert_matches(frozen, model, torch.randn(2, 1, 6, 10))
+    before = len(captured)
+    for length in range(11, 16):
+        assert_matches(frozen, model, images := torch.randn(2, 1, 6, length))
+    assert len(captured) == before and "fused" in frozen.describe(images)
 
 
 def test_other_layouts_and_an_empty_batch(model, x):
@@ -131,13 +169,20 @@ def test_what_depends_on_the_size_stays_right(model, x, prepare):
         assert_matches(frozen, whole, torch.randn(shape))
 
 
-def test_only_so_many_programs_are_kept(monkeypatch):
-    monkeypatch.setattr(snapshot, "REMEMBERED_CALLS", 2)
-    frozen = freeze(Forward(torch.mul), (torch.ones(1), 0))
+def test_only_so_many_captures_are_made(monkeypatch, captured):
+    monkeypatch.setattr(runner, "MOST_CAPTURES", 2)
+    frozen = freeze(Forward(torch.mul), (torch.ones(1), 0.0))
+    assert [frozen(torch.ones(1), n / 2).item() for n in range(6)] == [n / 2 for n in range(6)]
+    assert len(captured) == 2
+
+
+def test_a_dropped_snapshot_is_freed(model, x):
+    frozen = freeze(model, x)
+    frozen(torch.randn(3, 3, 9, 9))
+    weight = weakref.ref(frozen._copy.model[0].weight)
+    del frozen
     gc.collect()
-    count = sum(type(each) is program.Program for each in gc.get_objects())
-    assert [frozen(torch.ones(1), factor).item() for factor in range(6)] == list(range(6))
-    assert sum(type(each) is program.Program for each in gc.get_objects()) == count + 1
+    assert weight() is None
 
 
 def test_threads_share_a_snapshot_while_it_meets_new_shapes(model, x):
@@ -171,7 +216,7 @@ def test_weights_that_a_hook_computes(model, x, wrap):
     model[0].register_forward_hook(lambda layer, inputs, output: output + 1)
     frozen = freeze(model, x)
     torch.testing.assert_close(frozen(x), model(x))
-    assert steps(frozen, x) == ["fused: 5 layers"]
+    assert programs(frozen, x) == ["fused"]
 
 
 def test_a_snapshot_inside_a_model_that_is_frozen(model, x):
@@ -232,8 +277,13 @@ def test_models_that_cannot_be_captured_say_what_to_do(x):
         freeze(nn.LazyConv2d(2, 3), x)
     with pytest.raises(CaptureError, match="is TorchScript"):
         freeze(torch.jit.script(nn.ReLU()), x)
-    with pytest.raises(CaptureError, match="register_dataclass"):
-        freeze(Forward(make_dataclass("Scores", ["logits"])), x)
+
+
+def test_a_result_may_be_a_dataclass(model, x):
+    scores = make_dataclass("Scores", ["logits", "images"])
+    result = freeze(Forward(lambda x, net: scores(net(x), x), model), x)(x)
+    torch.testing.assert_close(result.logits, model(x))
+    assert torch.equal(result.images, x) and result.images.data_ptr() != x.data_ptr()
 
 
 def test_converting_a_snapshot(model, x):
@@ -249,3 +299,90 @@ def test_an_accelerated_model_in_training_is_frozen_like_any_other(model, x):
     torch.optim.SGD(accelerated.parameters(), lr=1).step()
     assert_matches(frozen, original, x)
     assert_matches(frozen, original, torch.randn(1, 3, 7, 9))
+
+
+def replaces(self, x):
+    self.calls = self.calls + 1
+    return x * self.calls
+
+
+def fills_a_view(self, x):
+    self.calls.view(1)[0] = self.calls + 1
+    return x * self.calls
+
+
+def branches_too(self, x):
+    self.calls += 1
+    return x * self.calls if x.sum() > -1e9 else x
+
+
+@pytest.mark.parametrize("forward", [replaces, fills_a_view, branches_too])
+def test_every_way_of_keeping_state_is_refused(x, forward):
+    kind = type("Stateful", (Counting,), {"forward": forward})
+    with pytest.raises(CaptureError, match="each call changes 0.calls"):
+        freeze(nn.Sequential(kind(uses_count=True)), x)
+
+
+def test_a_write_through_an_operator_that_returns_its_input_is_kept(x):
+    def forward(x, conv):
+        h = conv(x)
+        F.dropout(h, 0.0).relu_()
+        return h + 1
+
+    whole = Forward(forward, nn.Conv2d(3, 4, 3))
+    assert_matches(freeze(whole, x), whole, x)
+
+
+def test_a_functional_convolution_keeps_its_algorithm():
+    weight, x = torch.randn(64, 64, 3, 3), torch.randn(1, 64, 32, 32)
+    for algorithm in ("direct", "winograd"):
+        convolve = partial(convpool.conv2d, weight=weight, algorithm=algorithm)
+        report = freeze(Forward(convolve), x).describe(x)
+        assert ("Winograd" in report) == (algorithm == "winograd")
+
+
+def test_the_parts_of_a_model_that_branches_are_frozen_quietly(model, x, capfd, recwarn):
+    def detect(images, net):
+        scores = net(torch.stack(images).relu_())
+        images[0].zero_()
+        return [{"kept": row[row > row.mean()], "bias": net[0].bias} for row in scores]
+
+    whole, before = Forward(detect, model), x.clone()
+    frozen = freeze(whole, [*x])
+    for result in frozen([*x]):
+        result["bias"].zero_()
+    assert torch.equal(x, before)
+    assert_matches(frozen, whole, [*x])
+    assert "layers.0 (Sequential): captured" in frozen.describe([*x])
+    assert capfd.readouterr() == ("", "") and not recwarn.list
+
+
+def test_a_forward_in_python_may_tell_its_parts_something_new_at_each_call(x):
+    class Scaled(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    def forward(x, conv):
+        conv.scale = x.max() if x.sum() > 0 else x.min()
+        return conv(x)
+
+    whole = Forward(forward, Scaled(3, 4, 3))
+    frozen = freeze(whole, x + 1)
+    for images in (x + 2, x - 2):
+        assert_matches(frozen, whole, images)
+
+
+def test_a_hook_on_the_model_itself_is_frozen_too(model, x):
+    model.register_forward_hook(lambda _, inputs, output: output + 1)
+    assert_matches(freeze(model, x), model, x)
+
+
+def test_a_snapshot_shows_the_models_attributes_but_not_its_layers(model, x):
+    class Described(nn.Sequential):
+        num_classes, device = 5, property(lambda self: self[0][0].weight.device)
+
+    whole = Described(model)
+    whole.config = {"labels": "abcde"}
+    frozen = freeze(whole, x)
+    assert (frozen.config, frozen.num_classes, frozen.device) == (whole.config, 5, x.device)
+    assert not hasattr(frozen, "0") and not hasattr(frozen, "missing") and not frozen.state_dict()

@@ -22,7 +22,13 @@ from torch._dynamo import config, exc, pgo, trace_rules
 from torch._dynamo.convert_frame import compile_frame, compile_lock, get_compile_id
 from torch._dynamo.source import get_local_source_name
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import CleanupManager, dynamo_timed, get_metrics_context, maybe_disable_inference_mode, maybe_disable_inference_mode_for_fake_prop
+from torch._dynamo.utils import (
+    CleanupManager,
+    dynamo_timed,
+    get_metrics_context,
+    maybe_disable_inference_mode,
+    maybe_disable_inference_mode_for_fake_prop,
+)
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, GuardSource, compile_context
 from torch._ops import HigherOrderOperator

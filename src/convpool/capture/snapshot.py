@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from numbers import Number
 from textwrap import indent
@@ -145,10 +146,16 @@ class _Copy:
                 return False
             return (place := address(value)) in inputs or place in self.capturer.storages
 
-        leaves = (result,) if isinstance(result, Tensor) else tree_leaves(result)
-        if not any(map(is_shared, leaves)):
+        if isinstance(result, Tensor):
+            return result.clone() if is_shared(result) else result
+        if not any(is_shared(leaf) or is_dataclass(leaf) for leaf in tree_leaves(result)):
             return result
-        return tree_map_only(is_shared, Tensor.clone, result)
+        result = tree_map_only(is_shared, Tensor.clone, result)
+        for record in filter(is_dataclass, tree_leaves(result)):  # pytrees do not open these
+            for field in fields(record):
+                value = self._unshared(getattr(record, field.name), given)
+                object.__setattr__(record, field.name, value)  # even if it is frozen
+        return result
 
     def _check_buffers(self) -> None:
         for path, buffers, name, buffer, version in self._buffers:

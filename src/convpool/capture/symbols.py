@@ -64,13 +64,15 @@ class Abbreviations:
         return self.short[meaning]
 
     def take_guard(self) -> Callable[[dict[str, Any]], bool] | None:
-        """A test of a call's locals, for the conditions that Dynamo is no longer to see."""
+        """A test of a call's locals, for the conditions that Dynamo is no longer to see.
+
+        It is given none of them, since its own guard would fetch the sizes again for each.
+        """
         del self.fake_mode.dispatch
-        if not self.meanings:
+        conditions, ours = [guard.expr for guard in self.sizes.guards], self.meanings.keys()
+        if not conditions and not ours:
             return None
-        guards, ours = self.sizes.guards, self.meanings.keys()
-        conditions = [guard.expr for guard in guards if ours & guard.expr.free_symbols]
-        guards[:] = [guard for guard in guards if not ours & guard.expr.free_symbols]
+        self.sizes.guards.clear()
         used = {s for each in (*conditions, *self.meanings.values()) for s in each.free_symbols}
         show = PythonPrinter().doprint
         lines = [f"{s} = {self.sizes.var_to_sources[s][0].name}" for s in used - ours]

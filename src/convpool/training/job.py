@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from convpool.capture import accelerate
+from convpool.capture.own_models import accelerate_own
 from convpool.gpu.families import PROVEN, can_run_on, has_triton
 from convpool.training import checkpoints, runs
 from convpool.training.checkpoints import Checkpoint
@@ -138,7 +138,7 @@ class Workshop:
         model = record.new_model(backend)
         if backend == "torch":
             return model
-        return accelerate(model, algorithm="triton" if backend == "triton" else None)
+        return accelerate_own(model, "triton" if backend == "triton" else None)
 
     def _replays(self, record: Record) -> bool:
         possible = self.device.type == "cuda" and self.team.size == 1
