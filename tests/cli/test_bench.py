@@ -5,8 +5,8 @@ from statistics import geometric_mean
 import pytest
 from PIL import Image
 
+from convpool.bench.outcomes import Outcome
 from convpool.bench.results import Failure
-from convpool.bench.workloads import Outcome
 from convpool.cli import main
 
 
@@ -49,8 +49,26 @@ def test_a_failed_network_fails_the_run(capsys, monkeypatch):
         return (Outcome(workload, failure="the reason") for workload in workloads)
 
     monkeypatch.setattr(sys.modules["convpool.cli.bench"], "run_workloads", failing)
-    assert main(["bench", "--networks", "--case", "*-inference"]) == 1
+    assert main(["bench", "--networks", "lenet", "dcgan"]) == 1
     assert capsys.readouterr().out.count("FAILED  the reason") == 2
+
+
+def test_without_the_bench_extra_listed_networks_are_left_out(capsys, monkeypatch):
+    def timed(workloads, *_):
+        return (Outcome(workload, 1, {"torch": 2}) for workload in workloads)
+
+    monkeypatch.setattr(sys.modules["convpool.cli.bench"], "run_workloads", timed)
+    for package in ("timm", "torchvision"):
+        monkeypatch.setitem(sys.modules, package, None)
+    missing = "torchvision is missing; it is in convpool's bench extra"
+    assert main(["bench", "--networks", "--case", "*-inference", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert [row["case"] for row in json.loads(out)["networks"]] == ["unet-inference"]
+    assert missing in err
+    for arguments in (["resnet18"], ["vgg11"], ["unet", "resnet18"], ["--case", "resnet18-step"]):
+        assert main(["bench", "--networks", *arguments]) == 1
+        [line] = capsys.readouterr().err.splitlines()
+        assert missing in line
 
 
 @pytest.mark.parametrize(
@@ -74,6 +92,11 @@ def test_only_our_own_failures_fail_the_run(capsys, monkeypatch, is_ours, status
         (["--shape", "1x1x8x8", "--family", "thin"], "leave out --family"),
         (["--shape", "1x1x2x2"], "does not fit"),
         (["--networks", "--case", "vgg"], "choose from train-command, lenet-step"),
+        (["resnet18"], "the name 'resnet18' needs --networks"),
+        (["--memory"], "--memory needs --networks"),
+        (["--networks", "keras/vgg"], "choose from torchvision, timm, transformers"),
+        (["--networks", "dcgan", "--work", "batch16"], "none of these networks has --work batch16"),
+        (["--filters", "--generate", "2"], "--filters takes no --generate"),
         (["--networks", "--pass", "forward"], "--networks takes no --pass"),
         (["--networks", "--dtype", "float64"], "times float32"),
         (["--chart", "chart.doc"], "end its name in .png"),

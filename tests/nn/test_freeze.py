@@ -24,8 +24,6 @@ def conv_norm(inputs=3, outputs=8, *args, **options):
 @pytest.mark.parametrize(
     ("build", "shape", "layers"),
     [
-        (networks.resnet18, (1, 3, 64, 64), 49),
-        (networks.mobilenet_v2, (1, 3, 64, 64), 100),
         (networks.MnistNet, (2, 1, 28, 28), 9),
         (networks.CifarNet, (2, 3, 32, 32), 12),
         (convpool.models.lenet, (2, 1, 28, 28), 12),

@@ -4,11 +4,12 @@ import re
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from convpool.bench import published, workloads
 from convpool.bench.cases import Case, Operator, Pair, listed_cases
 from convpool.bench.families import Family
 from convpool.bench.filters import Job
 from convpool.bench.generate import generated_cases
-from convpool.bench.workloads import Workload
+from convpool.bench.workloads import Work, Workload
 
 Named = TypeVar("Named", Case, Workload, Job)
 
@@ -24,6 +25,21 @@ def family_cases(families: list[Family], names: list[str], generate: int, seed: 
     else:
         cases = [case for case in listed_cases() if case.family in families]
     return named(cases, names)
+
+
+def network_cases(
+    networks: list[str], draw: int, seed: int, names: list[str], works: list[Work]
+) -> list[Workload]:
+    """The workloads of these networks and of `draw` more from timm, or else the listed ones."""
+    networks = networks + (published.draw_from_timm(draw, seed) if draw else [])
+    if networks:
+        cases = [case for name in dict.fromkeys(networks) for case in workloads.of_name(name)]
+    else:
+        cases = workloads.LISTED if names else workloads.STANDARD
+    cases = [case for case in named(cases, names) if case.work in (works or Work)]
+    if not cases:
+        raise ValueError(f"none of these networks has --work {' or '.join(works)}")
+    return cases
 
 
 def named(cases: list[Named], names: list[str]) -> list[Named]:

@@ -1,154 +1,141 @@
 """Run one whole-network workload: check our values, then time us beside every peer."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from statistics import median
-from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.nn.utils import parameters_to_vector
 
+import convpool
 from convpool.bench.measure import relative_error
-from convpool.bench.runtimes import installed_runtimes
+from convpool.bench.measure_command import measure_command
+from convpool.bench.outcomes import OURS, Outcome, checked
+from convpool.bench.results import one_line
+from convpool.bench.runtimes import INEXACT_RUNTIMES, RUNTIMES, Predictor, exporter
+from convpool.bench.sides import TORCH_LAYOUTS, in_layout, training_step
+from convpool.bench.steps import float_tensors
 from convpool.bench.timing import in_bursts
-from convpool.bench.workloads import Outcome, Work, Workload
-from convpool.nn.acceleration import accelerate
-from convpool.nn.freezing import freeze
+from convpool.bench.weights import settle_statistics
+from convpool.bench.workloads import Work, Workload
 
 # Rounding grows from layer to layer. It also moves a few values across a ReLU's corner, which
 # changes their gradients outright: PyTorch's own two layouts differ by a part in a hundred.
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
+# In the deepest networks PyTorch's float32 itself misses those. Then float64 decides, and we may be
+# this many times as far from it as PyTorch is.
+TIMES_TORCHS_ERROR = 4
 
-COMMAND_EPOCHS = 3
-TORCH_LAYOUTS: dict[str, Any] = {
-    "torch": torch.contiguous_format,
-    "torch channels_last": torch.channels_last,
-}
+Tensors = Sequence[Tensor]
 
 
 def measure_network(workload: Workload, seconds: float) -> Outcome:
     if workload.work is Work.COMMAND:
-        return _measure_command(workload)
-    torch.manual_seed(0)
-    model, images = workload.build(), torch.randn(workload.input_shape)
+        return measure_command(workload)
     measure = _measure_step if workload.work is Work.STEP else _measure_inference
-    return measure(workload, model, images, seconds)
+    return measure(workload, *workload.model_and_inputs(), seconds)
 
 
-class TrainingStep:
-    """The body of a user's loop, on one batch."""
+def _measure_step(workload: Workload, model: nn.Module, inputs: Tensors, seconds: float) -> Outcome:
+    def first_step(
+        model: nn.Module, inputs: Tensors, side: str
+    ) -> tuple[Predictor, Tensors, Tensors]:
+        step = training_step(workload, model, inputs, side)
+        torch.manual_seed(0)  # so that every side drops the same cells
+        outputs = [output.detach() for output in step()]
+        return step, outputs, [p.grad for p in model.parameters() if p.grad is not None]
 
-    def __init__(self, model: nn.Module, images: Tensor) -> None:
-        self.model, self.images = model, images
-        self.labels = torch.arange(len(images)) % 10
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-
-    def __call__(self) -> Tensor:
-        self.optimizer.zero_grad()
-        scores = self.model(self.images)
-        F.cross_entropy(scores, self.labels).backward()
-        self.optimizer.step()
-        return scores
-
-    def seeded(self) -> tuple[Tensor, Tensor]:
-        """The scores and all the gradients of a step whose dropout is always the same."""
-        torch.manual_seed(0)
-        scores = self()
-        gradients = [p.grad.contiguous() for p in self.model.parameters() if p.grad is not None]
-        return scores, parameters_to_vector(gradients)
-
-
-def _measure_step(workload: Workload, model: nn.Module, images: Tensor, seconds: float) -> Outcome:
-    peers = {name: TrainingStep(*pair) for name, pair in _in_both_layouts(model, images).items()}
-    expected_scores, expected_gradient = peers["torch"].seeded()
+    peers = {side: first_step(deepcopy(model), inputs, side) for side in TORCH_LAYOUTS}
+    _, expected_outputs, expected_gradients = peers["torch"]
     start = perf_counter()
-    ours = TrainingStep(accelerate(model), images)
-    scores, gradient = ours.seeded()
+    ours, outputs, gradients = first_step(model, inputs, OURS)
     first_call = perf_counter() - start
-    error = _checked("scores", relative_error([scores], [expected_scores]), OUTPUT_TOLERANCE)
-    distance = float((gradient - expected_gradient).norm() / expected_gradient.norm())
-    distance = _checked("gradients", distance, GRADIENT_TOLERANCE)
-    return Outcome(workload, *_race(ours, peers, seconds), first_call, error, distance)
+
+    exact = cache(lambda: first_step(*_in_float64(*workload.model_and_inputs()), "torch"))
+    error = _checked_outputs(outputs, expected_outputs, lambda: exact()[1])
+    gradient_error = _checked_gradients(gradients, expected_gradients, lambda: exact()[2])
+    times = _race({OURS: ours} | {side: step for side, (step, *_) in peers.items()}, seconds)
+    return Outcome(workload, times.pop(OURS), times, first_call, error, gradient_error)
 
 
 @torch.no_grad()
 def _measure_inference(
-    workload: Workload, model: nn.Module, images: Tensor, seconds: float
+    workload: Workload, model: nn.Module, inputs: Tensors, seconds: float
 ) -> Outcome:
-    # With its initial statistics a deep network's output hardly depends on its input.
-    torch.optim.swa_utils.update_bn([torch.randn(4, *images.shape[1:])], model)
-    expected = model.eval()(images)
+    settle_statistics(model, workload.input_shape)
+    expected = _predict(model, inputs)
+    exact = cache(lambda: _predict(*_in_float64(deepcopy(model), inputs)))
     start = perf_counter()
-    ours = partial(freeze(model, images), images)
-    scores = ours()
+    ours = partial(_predict, convpool.freeze(model, tuple(inputs)), inputs)
+    outputs = ours()
     first_call = perf_counter() - start
-    error = _checked("scores", relative_error([scores], [expected]), OUTPUT_TOLERANCE)
-    peers: dict[str, Callable[[], Tensor]] = {
-        name: partial(twin, x) for name, (twin, x) in _in_both_layouts(model, images).items()
-    }
-    peers |= installed_runtimes(model, images)
-    for name, peer in peers.items():
-        _checked(f"scores from {name}", relative_error([peer()], [expected]), OUTPUT_TOLERANCE)
-    return Outcome(workload, *_race(ours, peers, seconds), first_call, error)
+    error = _checked_outputs(outputs, expected, exact)
+
+    peers, inexact_errors, absent = {}, {}, {}
+    for name, load in _inference_peers(model, inputs).items():
+        try:
+            peer = load()
+            if name in INEXACT_RUNTIMES:
+                inexact_errors[name] = _worst_error(peer(), expected)
+            else:
+                _checked_outputs(peer(), expected, exact)
+            peers[name] = peer
+        except Exception as failure:  # a peer that cannot run this network is no fault of ours
+            absent[name] = one_line(failure)
+    times = _race({OURS: ours} | peers, seconds)
+    inexact = {name: (times.pop(name), error) for name, error in inexact_errors.items()}
+    return Outcome(workload, times.pop(OURS), times, first_call, error, None, inexact, absent)
 
 
-def _in_both_layouts(model: nn.Module, images: Tensor) -> dict[str, tuple[nn.Module, Tensor]]:
-    anything: Any = model  # PyTorch's annotations of `Module.to` leave out memory_format
-    return {
-        name: (deepcopy(anything).to(memory_format=layout), images.to(memory_format=layout))
-        for name, layout in TORCH_LAYOUTS.items()
-    }
+def _inference_peers(model: nn.Module, inputs: Tensors) -> dict[str, Callable[[], Predictor]]:
+    """How to load each one."""
+
+    def load_torch(side: str) -> Predictor:
+        return partial(_predict, *in_layout(deepcopy(model), inputs, side))
+
+    export = exporter(model, inputs)
+    runtimes = {name: partial(load, export, inputs) for name, load in RUNTIMES.items()}
+    return {**{side: partial(load_torch, side) for side in TORCH_LAYOUTS}, **runtimes}
 
 
-def _checked(what: str, error: float, tolerance: float) -> float:
-    if not error <= tolerance:  # a NaN fails too
-        raise ValueError(f"wrong {what}: relative error {error:.1e}")
-    return error
+def _predict(model: nn.Module, inputs: Tensors) -> list[Tensor]:
+    return float_tensors(model(*inputs))
 
 
-def _race(
-    ours: Callable[[], object], peers: dict[str, Any], seconds: float
-) -> tuple[float, dict[str, float]]:
-    our_time, *peer_times = map(median, in_bursts([ours, *peers.values()], seconds))
-    return our_time, dict(zip(peers, peer_times, strict=True))
+def _in_float64(model: nn.Module, inputs: Tensors) -> tuple[nn.Module, Tensors]:
+    return model.double(), [x.double() if x.is_floating_point() else x for x in inputs]
 
 
-def _measure_command(workload: Workload) -> Outcome:
-    """The times are those of one batch, averaged over the run, compiling included."""
-    batch = workload.input_shape[0]
-    ours = _train(workload, "triton" if workload.device == "cuda" else "convpool")
-    peer = _train(workload, "torch", *workload.peer_options)
-    error = abs(ours["train_loss"] / peer["train_loss"] - 1)
-    error = _checked("training loss", error, GRADIENT_TOLERANCE)
-    peers = {"torch": batch / peer["examples_per_s"]}
-    return Outcome(workload, batch / ours["examples_per_s"], peers, error=error)
+def _worst_error(actual: Tensors, expected: Tensors) -> float:
+    return max(relative_error([x], [y]) for x, y in zip(actual, expected, strict=True))
 
 
-def _train(workload: Workload, backend: str, *others: str) -> dict[str, float]:
-    options = (
-        f"--backend {backend} --batch-size {workload.input_shape[0]} --epochs {COMMAND_EPOCHS}"
-    )
-    command = [sys.executable, "-m", "convpool", "train", *options.split(), *others, "--json"]
-    command += ["--device", workload.device]
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    with TemporaryDirectory() as folder:
-        command += ["--out", os.path.join(folder, "run")]
-        run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if run.returncode:
-        last_words = run.stderr.strip().rpartition("\n")[2]
-        raise ValueError(f"`convpool train --backend {backend}` failed: {last_words}")
-    results = json.loads(run.stdout.splitlines()[-1])
-    if workload.device == "cuda":  # a whole run is shorter than its start, so take the last epoch
-        last_rate = re.findall(r"(?m)^Epoch .* ([\d,]+) examples/s$", run.stdout)[-1]
-        results["examples_per_s"] = int(last_rate.replace(",", ""))
-    return results
+def _distance(actual: Tensors, expected: Tensors) -> float:
+    """Between all the numbers of each as one vector, over the expected one's length."""
+    differences = torch.stack([(x - y).norm() for x, y in zip(actual, expected, strict=True)])
+    return float(differences.norm() / torch.stack([y.norm() for y in expected]).norm())
+
+
+def _checked_values(
+    what: str,
+    error_of: Callable[[Tensors, Tensors], float],
+    tolerance: float,
+    actual: Tensors,
+    torchs: Tensors,
+    exact: Callable[[], Tensors],
+) -> float:
+    if (error := error_of(actual, torchs)) <= tolerance:
+        return error
+    if not all(tensor.isfinite().all() for tensor in torchs):
+        raise ValueError(f"PyTorch's own {what} are not finite with random weights")
+    return checked(what, error_of(actual, exact()), TIMES_TORCHS_ERROR * error_of(torchs, exact()))
+
+
+_checked_outputs = partial(_checked_values, "scores", _worst_error, OUTPUT_TOLERANCE)
+_checked_gradients = partial(_checked_values, "gradients", _distance, GRADIENT_TOLERANCE)
+
+
+def _race(rivals: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    return dict(zip(rivals, map(median, in_bursts(list(rivals.values()), seconds)), strict=True))

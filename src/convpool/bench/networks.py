@@ -1,5 +1,8 @@
-"""Well-known networks, written with plain `torch.nn` as their users would write them."""
+"""Well-known networks that no package publishes, in plain `torch.nn` as users would write them."""
 
+from itertools import pairwise
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -65,73 +68,59 @@ def batch_norm_net() -> nn.Sequential:
     )
 
 
-class ResidualBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+class UNet(nn.Module):
+    """Ronneberger, Fischer and Brox, 2015, made small: 16 to 128 channels, with LeakyReLU."""
+
+    def __init__(self, classes: int = 2) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
-            *_normalised(inputs, outputs, 3, stride),
-            nn.ReLU(inplace=True),
-            *_normalised(outputs, outputs, 3),
-        )
-        self.shortcut = nn.Identity() if stride == 1 else _normalised(inputs, outputs, 1, stride)
-        self.relu = nn.ReLU(inplace=True)
+        widths = [16, 32, 64, 128]
+        self.down = nn.ModuleList(_unet_block(*pair) for pair in pairwise([3, *widths]))
+        narrowing = list(pairwise(reversed(widths)))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, 2) for pair in narrowing)
+        self.up = nn.ModuleList(_unet_block(*pair) for pair in narrowing)
+        self.scores = nn.Conv2d(widths[0], classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.branch(x)
-        y += self.shortcut(x)
-        return self.relu(y)
+        skips: list[Tensor] = []
+        for block in self.down:
+            skips.append(block(F.max_pool2d(skips[-1], 2) if skips else x))
+        x = skips.pop()
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), enlarge(x)], dim=1))
+        return self.scores(x)
 
 
-def resnet18(classes: int = 1000) -> nn.Sequential:
-    """He, Zhang, Ren and Sun, 2015."""
-    layers = [*_normalised(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    for inputs, outputs, stride in [(64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)]:
-        layers += [ResidualBlock(inputs, outputs, stride), ResidualBlock(outputs, outputs, 1)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
+def _unet_block(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        *(*_normalised(inputs, outputs, 3), nn.LeakyReLU(inplace=True)),
+        *(*_normalised(outputs, outputs, 3), nn.LeakyReLU(inplace=True)),
+    )
 
 
-class InvertedResidual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
-        super().__init__()
-        wide = inputs * expansion
-        self.branch = nn.Sequential(
-            *([*_normalised(inputs, wide, 1), nn.ReLU6(inplace=True)] if expansion > 1 else []),
-            *_normalised(wide, wide, 3, stride, groups=wide),
-            nn.ReLU6(inplace=True),
-            *_normalised(wide, outputs, 1),
-        )
-        self.has_shortcut = stride == 1 and inputs == outputs
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.branch(x) if self.has_shortcut else self.branch(x)
+NOISE_CHANNELS = 100
 
 
-# Each stage's expansion, channels, blocks and first stride.
-MOBILENET_STAGES = [
-    (1, 16, 1, 1),
-    (6, 24, 2, 2),
-    (6, 32, 3, 2),
-    (6, 64, 4, 2),
-    (6, 96, 3, 1),
-    (6, 160, 3, 2),
-    (6, 320, 1, 1),
-]
+def dcgan() -> nn.ModuleDict:
+    """Radford, Metz and Chintala, 2015, for 3×64×64 images, with 64 to 512 channels."""
+    return nn.ModuleDict({"generator": _generator(), "discriminator": _discriminator()})
 
 
-def mobilenet_v2(classes: int = 1000) -> nn.Sequential:
-    """Sandler, Howard, Zhu, Zhmoginov and Chen, 2018."""
-    channels = 32
-    layers = [*_normalised(3, channels, 3, 2), nn.ReLU6(inplace=True)]
-    for expansion, outputs, blocks, first_stride in MOBILENET_STAGES:
-        for stride in [first_stride] + [1] * (blocks - 1):
-            layers.append(InvertedResidual(channels, outputs, stride, expansion))
-            channels = outputs
-    layers += [*_normalised(channels, 1280, 1), nn.ReLU6(inplace=True), nn.AdaptiveAvgPool2d(1)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), nn.Linear(1280, classes))
+def _generator() -> nn.Sequential:
+    layers: list[nn.Module] = [nn.ConvTranspose2d(NOISE_CHANNELS, 512, 4, bias=False)]
+    for inputs, outputs in pairwise([512, 256, 128, 64, 3]):
+        layers += [nn.BatchNorm2d(inputs), nn.ReLU(inplace=True)]
+        layers += [nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)]
+    return nn.Sequential(*layers, nn.Tanh())
 
 
-def _normalised(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
-) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+def _discriminator() -> nn.Sequential:
+    layers = [nn.Conv2d(3, 64, 4, 2, 1, bias=False), nn.LeakyReLU(0.2, inplace=True)]
+    for inputs, outputs in pairwise([64, 128, 256, 512]):
+        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), nn.BatchNorm2d(outputs)]
+        layers += [nn.LeakyReLU(0.2, inplace=True)]
+    return nn.Sequential(*layers, nn.Conv2d(512, 1, 4, bias=False), nn.Flatten())
+
+
+def _normalised(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))

@@ -2,14 +2,13 @@
 
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
 
 from convpool.bench.families import LOWEST_RATIO, Precision
 from convpool.bench.results import Failure, Result, Summary, Trial, summarise
-from convpool.bench.workloads import Outcome
 
 MALLOC_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 ISA_SETTINGS = ("CONVPOOL_ISA", "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")
@@ -23,10 +22,6 @@ HEADING = ROW.format(
 SUMMARY_HEADING = SUMMARY_ROW.format(
     "family", "pass", "trials", "mean", "target", "", f"<{LOWEST_RATIO}x", "worst", ""
 ).rstrip()
-NETWORK_ROW = "{:<19} {:>9} {:>9} {:>7} {:>6} {:<6} {:>7} {:>5} {:>5}  {}"
-NETWORK_HEADING = NETWORK_ROW.format(
-    "case", "ours ms", "peer ms", "ratio", "target", "", "first s", "error", "grad", "peers, ms"
-)
 
 
 def conditions(precision: Precision, threads: int, device: str = "cpu") -> dict[str, Any]:
@@ -34,7 +29,7 @@ def conditions(precision: Precision, threads: int, device: str = "cpu") -> dict[
     settings = (*MALLOC_SETTINGS, *ISA_SETTINGS)
     machine = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
-        "convpool": version("convpool"),
+        "convpool": _our_version(),
         "torch": torch.__version__,
         "machine": torch.cuda.get_device_name() if device == "cuda" else machine,
         "threads": threads,
@@ -42,6 +37,13 @@ def conditions(precision: Precision, threads: int, device: str = "cpu") -> dict[
         "malloc_settings": all(name in os.environ for name in MALLOC_SETTINGS),
         "environment": {name: os.environ[name] for name in settings if name in os.environ},
     }
+
+
+def _our_version() -> str:
+    try:
+        return version("convpool")
+    except PackageNotFoundError:  # a checkout on PYTHONPATH, beside some other PyTorch
+        return "(not installed)"
 
 
 def title(run: dict[str, Any]) -> str:
@@ -115,39 +117,4 @@ def _summary_data(summary: Summary) -> dict[str, Any]:
         "target": summary.target,
         "slow_trials": summary.slow,
         "worst": _result_data(summary.worst),
-    }
-
-
-def network_row(outcome: Outcome) -> str:
-    workload = outcome.workload
-    if outcome.failure:
-        return f"{workload.name:<19} {'FAILED':>9}  {outcome.failure}"
-    peers = sorted(outcome.peers.items(), key=lambda peer: peer[1])
-    return NETWORK_ROW.format(
-        workload.name,
-        f"{outcome.ours * 1e3:.3f}",
-        f"{peers[0][1] * 1e3:.3f}",
-        f"{outcome.ratio:.2f}x",
-        f"{workload.target:g}x",
-        "met" if outcome.ratio >= workload.target else "missed",
-        "-" if outcome.first_call is None else f"{outcome.first_call:.2f}",
-        f"{outcome.error:.0e}",
-        "-" if outcome.gradient_error is None else f"{outcome.gradient_error:.0e}",
-        ", ".join(f"{name} {seconds * 1e3:.2f}" for name, seconds in peers),
-    )
-
-
-def network_data(outcome: Outcome) -> dict[str, Any]:
-    workload = outcome.workload
-    names = {"case": workload.name, "work": workload.work, "input": workload.input_shape}
-    if outcome.failure:
-        return names | {"failure": outcome.failure}
-    return names | {
-        "ours_ms": outcome.ours * 1e3,
-        "peers_ms": {name: seconds * 1e3 for name, seconds in outcome.peers.items()},
-        "ratio": outcome.ratio,
-        "target": workload.target,
-        "first_call_s": outcome.first_call,
-        "error": outcome.error,
-        "gradient_error": outcome.gradient_error,
     }

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import geometric_mean
+from textwrap import shorten
 
 from convpool.bench.cases import Case
 from convpool.bench.families import (
@@ -95,3 +96,7 @@ def summarise(results: list[Result]) -> list[Summary]:
         if isinstance(result, Timing):
             groups[result.trial.case.family, result.trial.timed].append(result)
     return [Summary(family, timed, timings) for (family, timed), timings in groups.items()]
+
+
+def one_line(error: BaseException) -> str:
+    return shorten(f"{type(error).__name__}: {error}", 300, placeholder=" …")

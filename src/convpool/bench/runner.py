@@ -5,19 +5,28 @@ We and PyTorch share that process and its threads. A crash costs one row of the 
 
 import os
 import signal
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from multiprocessing import get_context, parent_process
+from multiprocessing.context import BaseContext
 from threading import Thread
+from typing import Any
 
 import torch
 
 from convpool.bench.measure import measure, run_peer_alone
 from convpool.bench.measure_network import measure_network
-from convpool.bench.results import Failure, Result, Trial
+from convpool.bench.memory import peak_bytes
+from convpool.bench.outcomes import Outcome
+from convpool.bench.results import Failure, Result, Trial, one_line
+from convpool.bench.sides import SIDES
 from convpool.bench.timing import warm_threads
-from convpool.bench.workloads import Outcome, Workload
+from convpool.bench.workloads import Work, Workload
+
+SPAWN = get_context("spawn")  # a plain fork would inherit a thread pool whose threads are gone
 
 
 def run_trials(trials: Iterable[Trial], seconds: float, threads: int) -> Iterator[Result]:
@@ -34,18 +43,38 @@ def run_trials(trials: Iterable[Trial], seconds: float, threads: int) -> Iterato
         worker.shutdown()
 
 
-def run_workloads(workloads: Iterable[Workload], seconds: float, threads: int) -> Iterator[Outcome]:
-    """Each gets a new process, so that its first call finds no kernel compiled by another."""
+def run_workloads(
+    workloads: Sequence[Workload], seconds: float, threads: int, with_memory: bool = False
+) -> Iterator[Outcome]:
+    """Each gets a new process, which finds no kernel compiled and leaves no memory behind."""
+    context = _having_imported({workload.network.package for workload in workloads})
+
+    def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+        with _worker(threads, context) as worker:
+            return worker.submit(function, *arguments).result()
+
     for workload in workloads:
-        with _worker(threads) as worker:
-            future = worker.submit(measure_network, workload, seconds)
-            error = future.exception()
-        yield Outcome(workload, failure=_one_line(error)) if error else future.result()
+        try:
+            outcome = in_new_process(measure_network, workload, seconds)
+            if with_memory and workload.work is Work.STEP:
+                peaks = {side: in_new_process(peak_bytes, workload, side) for side in SIDES}
+                outcome = replace(outcome, peak_bytes=peaks)
+        except Exception as error:  # one bad network should not cost the rest of the run
+            outcome = Outcome(workload, failure=one_line(error))
+        yield outcome
 
 
-def _worker(threads: int) -> ProcessPoolExecutor:
-    # A forked child would inherit a thread pool whose threads are gone.
-    return ProcessPoolExecutor(1, get_context("spawn"), _prepare, (threads,))
+def _having_imported(packages: set[str]) -> BaseContext:
+    """Imports take seconds, so workers are forked from a server that has done nothing else."""
+    if sys.platform != "linux":
+        return SPAWN
+    context = get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", *packages - {""}])
+    return context
+
+
+def _worker(threads: int, context: BaseContext = SPAWN) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, context, _prepare, (threads,))
 
 
 def _prepare(threads: int) -> None:
@@ -66,11 +95,7 @@ def _attempt(trial: Trial, seconds: float) -> Result:
     try:
         return measure(trial, seconds)
     except Exception as error:  # one bad trial should not cost the rest of the run
-        return Failure(trial, _one_line(error))
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+        return Failure(trial, one_line(error))
 
 
 def _blame(trial: Trial, seconds: float, threads: int) -> Failure:

@@ -9,15 +9,18 @@ import torch
 FEWEST_ROUNDS = 3
 CALLS_BETWEEN_EVENTS = 10
 PATIENCE_SECONDS = 3.0
+LONG_CALL_SECONDS = 0.1  # beside this, waking threads and filling caches cost nothing
 
 
-def interleave(rivals: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+def interleave(
+    rivals: Sequence[Callable[[], object]], seconds: float, fewest: int = FEWEST_ROUNDS
+) -> list[list[float]]:
     """Call the rivals in turn for about `seconds`, and return each one's list of times."""
     times: list[list[float]] = [[] for _ in rivals]
     deadline = perf_counter() + seconds
     gc.disable()  # a collection would be charged to whichever rival happened to be running
     try:
-        while len(times[0]) < FEWEST_ROUNDS or perf_counter() < deadline:
+        while len(times[0]) < fewest or perf_counter() < deadline:
             for rival, own_times in zip(rivals, times, strict=True):
                 start = perf_counter()
                 rival()
@@ -61,9 +64,16 @@ def in_bursts(rivals: Sequence[Callable[[], object]], seconds: float) -> list[li
     for _ in range(FEWEST_ROUNDS):
         for rival, own_times in zip(rivals, times, strict=True):
             _wait_for_quiet()
-            [calls] = interleave([rival], burst)
-            own_times += calls[1 + len(calls) // 5 :]
+            own_times += _burst(rival, burst)
     return times
+
+
+def _burst(rival: Callable[[], object], seconds: float) -> list[float]:
+    [[first]] = interleave([rival], 0, fewest=1)
+    if first > LONG_CALL_SECONDS:
+        return [first, *interleave([rival], seconds - first, fewest=0)[0]]
+    [calls] = interleave([rival], seconds - first, fewest=2)
+    return calls[len(calls) // 5 :]
 
 
 def _wait_for_quiet(pause: float = 0.01) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,16 +12,18 @@ from rich.console import Console
 from rich.progress import track
 
 from convpool.bench import filters as filter_bench
-from convpool.bench import report
+from convpool.bench import network_report, report
 from convpool.bench.cases import Operator
-from convpool.bench.choose import custom_case, family_cases, named
+from convpool.bench.choose import custom_case, family_cases, named, network_cases
 from convpool.bench.families import CUDA_FAMILIES, Device, Family, Layout, Pass, Precision
+from convpool.bench.memory import check_memory_is_measurable
+from convpool.bench.published import imported
 from convpool.bench.results import Failure, Result, Trial, summarise
 from convpool.bench.runner import run_trials, run_workloads
-from convpool.bench.workloads import CUDA_WORKLOADS, WORKLOADS
+from convpool.bench.workloads import CUDA_WORKLOADS, Work, Workload
 from convpool.gpu.families import has_triton
 
-TRIAL_SECONDS, NETWORK_SECONDS = 0.15, 3.0
+TRIAL_SECONDS, NETWORK_SECONDS = 0.15, 2.0
 
 
 def _cases(*names: str, help: str, **options: Any) -> Any:
@@ -33,17 +34,30 @@ def _shape(help: str, **options: Any) -> Any:
     return typer.Option(help=help, rich_help_panel="One shape of your own", **options)
 
 
+def _networks(*names: str, help: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Whole networks")
+
+
 def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="For --networks: models of torchvision, timm or transformers."),
+    ] = None,
     family: Annotated[list[Family] | None, _cases(help="Only this family. Repeatable.")] = None,
     case: Annotated[
         list[str] | None, _cases(help="Only this case; wildcards work. Repeatable.")
     ] = None,
     generate: Annotated[
-        int, _cases(help="Draw this many new shapes a family instead.", min=0, max=10_000)
+        int,
+        _cases(help="Draw this many shapes a family, or networks from timm.", min=0, max=10_000),
     ] = 0,
-    seed: Annotated[int, _cases(help="Which shapes --generate draws.")] = 0,
+    seed: Annotated[int, _cases(help="What --generate draws.")] = 0,
     networks: Annotated[
-        bool, typer.Option("--networks", help="Time whole networks instead; --case picks some.")
+        bool, _networks("--networks", help="Time the named networks, or twelve well-known ones.")
+    ] = False,
+    work: Annotated[list[Work] | None, _networks(help="Only this workload. Repeatable.")] = None,
+    memory: Annotated[
+        bool, _networks("--memory", help="Measure each training step's peak memory too.")
     ] = False,
     filters: Annotated[
         bool, typer.Option("--filters", help="Time filter2d beside OpenCV; --case picks some.")
@@ -86,9 +100,13 @@ def bench(
     threads = threads or torch.get_num_threads()
     if device is Device.CUDA:
         _check_cuda(filters)
+    if not networks and (names or work or memory):
+        stray = f"the name {names[0]!r}" if names else "--work" if work else "--memory"
+        raise ValueError(f"{stray} needs --networks")
     if networks or filters:
         suite = "--networks" if networks else "--filters"
-        others = layer | _given(family=family or None, generate=generate or None, shape=shape)
+        others = layer | _given(family=family or None, shape=shape)
+        others |= _given(generate=(filters and generate) or None)
         others |= _given(layout=layout, chart=chart, filters=(networks and filters) or None)
         others |= _given(**{"pass": timed})
         if others:
@@ -96,9 +114,19 @@ def bench(
         if dtype is not Precision.FLOAT32:
             types = "float32" if networks else ", ".join(filter_bench.DTYPES)
             raise ValueError(f"{suite} times {types}, not {dtype}")
-        usual = NETWORK_SECONDS if networks else TRIAL_SECONDS
-        run_suite = partial(_bench_networks, device) if networks else _bench_filters
-        return run_suite(case or [], usual if seconds is None else seconds, threads, as_json)
+    if seconds is None:
+        seconds = NETWORK_SECONDS if networks else TRIAL_SECONDS
+    if filters:
+        return _bench_filters(case or [], seconds, threads, as_json)
+    if networks and device is Device.CUDA:
+        if names or generate or work or memory:
+            raise ValueError("--networks on cuda times the trainer, and takes only --case")
+        return _bench_networks(named(CUDA_WORKLOADS, case or []), seconds, threads, False, as_json)
+    if networks:
+        if memory:
+            check_memory_is_measurable()
+        workloads = _runnable(network_cases(names or [], generate, seed, case or [], work or []))
+        return _bench_networks(workloads, seconds, threads, memory, as_json)
     if shape is None and layer:
         raise ValueError(f"--{next(iter(layer)).replace('_', '-')} needs --shape")
     if shape is None:
@@ -117,7 +145,7 @@ def bench(
     choices = product(cases, [layout] if layout else Layout, [timed] if timed else Pass)
     trials = [Trial(*choice, dtype, device) for choice in choices]
     run = report.conditions(dtype, threads, device)
-    pending = run_trials(trials, TRIAL_SECONDS if seconds is None else seconds, threads)
+    pending = run_trials(trials, seconds, threads)
     results = _print_json(run, pending, len(trials)) if as_json else _print_table(run, pending)
     if chart and (summaries := summarise(results)):
         draw_chart(summaries, report.title(run), chart)
@@ -135,20 +163,35 @@ def _check_cuda(filters: bool) -> None:
         raise ValueError("--device cuda needs Triton, which is in convpool's gpu extra")
 
 
+def _runnable(workloads: list[Workload]) -> list[Workload]:
+    """Leave out, and say so, the listed networks whose package is missing."""
+    for package in sorted({workload.network.package for workload in workloads} - {""}):
+        try:
+            imported(package)
+        except ValueError as error:
+            workloads = [each for each in workloads if each.network.package != package]
+            if not workloads:
+                raise
+            typer.echo(f"Leaving out some cases: {error}", err=True)
+    return workloads
+
+
 def _bench_networks(
-    device: Device, names: list[str], seconds: float, threads: int, as_json: bool
+    workloads: list[Workload], seconds: float, threads: int, with_memory: bool, as_json: bool
 ) -> None:
-    workloads = named(CUDA_WORKLOADS if device is Device.CUDA else WORKLOADS, names)
-    run = report.conditions(Precision.FLOAT32, threads, device)
+    run = report.conditions(Precision.FLOAT32, threads, workloads[0].device)
+    table = network_report.Table(workloads)
     if not as_json:
-        typer.echo(f"{report.title(run)}\n\n{report.NETWORK_HEADING}")
+        typer.echo(f"{report.title(run)}\n\n{table.heading()}")
     outcomes = []
-    for outcome in run_workloads(workloads, seconds, threads):
+    for outcome in run_workloads(workloads, seconds, threads, with_memory):
         outcomes.append(outcome)
         if not as_json:
-            typer.echo(report.network_row(outcome))
+            typer.echo(table.row(outcome))
     if as_json:
-        typer.echo(json.dumps(run | {"networks": list(map(report.network_data, outcomes))}))
+        typer.echo(json.dumps(run | network_report.as_data(outcomes)))
+    elif summary := network_report.summary(outcomes):
+        typer.echo(f"\n{summary}")
     if failed := [each for each in outcomes if each.failure]:
         first = f"{failed[0].workload.name}: {failed[0].failure}"
         raise ValueError(f"{len(failed)} of {len(outcomes)} networks failed; the first was {first}")
