@@ -2,6 +2,7 @@ import os
 import sys
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -103,9 +104,10 @@ def test_wrong_scores_and_wrong_gradients_get_no_time(monkeypatch):
 
 @pytest.mark.skipif(not PEAK_RESET.exists(), reason="needs Linux")
 def test_peak_memory_counts_activations_that_are_gone_by_the_end():
-    batch = 512
-    [outcome] = run_workloads([replace(STEP, input_shape=(batch, 1, 28, 28))], 0, 1, True)
-    widest_map = batch * 64 * 24 * 24 * 4
+    widening = Network(partial(nn.Conv2d, 1, 64, 1))
+    workload = replace(STEP, network=widening, input_shape=(1, 1, 400, 400))
+    [outcome] = run_workloads([workload], 0, 1, with_memory=True)
+    widest_map = 64 * 400 * 400 * 4
     assert set(outcome.peak_bytes) == {"convpool", "torch", "torch channels_last"}
     assert 2 * widest_map < outcome.least_peer_bytes < 12 * widest_map
 

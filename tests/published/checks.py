@@ -129,4 +129,5 @@ def assert_convolutions_are_fused(description, call):
     assert not left, f"convolutions left unfused:\n{''.join(left)}"
     with torch.autograd.profiler.profile() as profile:
         call()
-    assert not {event.name for event in profile.function_events if "convolution" in event.name}
+    ran = {event.name for event in profile.function_events if "convolution" in event.name}
+    assert not ran, f"PyTorch ran {ran}"

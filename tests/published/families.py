@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from convpool.bench import published
-from convpool.bench.published import Network, from_timm, from_torchvision, from_transformers
+from convpool.bench.published import from_timm, from_torchvision, from_transformers
 from convpool.bench.weights import scatter_constants
 
 BATCH, SIDE = 4, 64  # the last maps are 2×2, so that each batch norm sees 16 values
@@ -42,7 +42,7 @@ SIDES = {"diffusers/unet": 16}  # it keeps its maps large
 
 def build(name):
     """The model, and a function that draws a new batch of its inputs."""
-    network: Network = FAMILIES[name]()
+    network = FAMILIES[name]()
     side = SIDES.get(name, SIDE)
     model = scatter_constants(network.build()).train()
-    return model, lambda batch=BATCH: (torch.randn(batch, 3, side, side), *network.other_inputs)
+    return model, lambda: (torch.randn(BATCH, 3, side, side), *network.other_inputs)

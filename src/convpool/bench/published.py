@@ -128,7 +128,7 @@ def draw_from_timm(count: int, seed: int) -> list[str]:
     """
     timm, chance = imported("timm"), random.Random(seed)
     families = [
-        timm.list_models(module=family, exclude_filters="test_*")
+        timm.list_models(module=family, exclude_filters=["test_*", "*hybrid*"])
         for family in TIMM_FAMILIES
         if family in timm.list_modules()
     ]
