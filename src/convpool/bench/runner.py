@@ -79,6 +79,7 @@ def _worker(threads: int, context: BaseContext = SPAWN) -> ProcessPoolExecutor:
 
 def _prepare(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
+    os.dup2(2, 1)  # what a peer prints must not land in the table or the JSON
     Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     warm_threads()
