@@ -24,6 +24,7 @@ from convpool.network.kinds.leaves import Constant, Input
 from convpool.network.placement import dense_layout
 from convpool.ops.passes import is_channels_last
 
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _BLANKS = aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided
 _ALWAYS_CONTIGUOUS = aten.linear, aten.layer_norm, aten.conv1d, aten.softmax, aten.instance_norm
 
@@ -92,7 +93,9 @@ class Importer:
     updates: dict[Node, Node] = field(default_factory=dict)
     calls: int = 0
 
-    def take(self, shape: Sequence[int], strides: Sequence[int], constant: Tensor | None = None) -> Tensor:
+    def take(
+        self, shape: Sequence[int], strides: Sequence[int], constant: Tensor | None = None
+    ) -> Tensor:
         """A meta tensor that stands for an input or a constant."""
         require(all(shape), "a tensor is empty")
         with torch.inference_mode():
@@ -127,13 +130,14 @@ class Importer:
             return arguments[0]
         if name.endswith("_") and getattr(aten, name[:-1], None) in SPELLINGS:
             require(torch.Tag.inplace_view not in operator.tags, "it reshapes in place")
-            return self._overwrite(arguments[0], self._read(getattr(aten, name[:-1]), arguments, keywords))
+            return self._overwrite(
+                arguments[0], self._read(getattr(aten, name[:-1]), arguments, keywords)
+            )
         if packet not in SPELLINGS:
-            with _Watcher(self):
-                result = operator.decompose(*arguments, **keywords)
-            if result is NotImplemented:
+            if not operator.has_kernel_for_dispatch_key(_COMPOSITE):
                 raise NoSpelling(operator)
-            return result
+            with _Watcher(self):  # not `decompose`, which prefers PyTorch's rewrites in Python
+                return operator._op_dk(_COMPOSITE, *arguments, **keywords)
         if operator.is_view:
             return self._view(operator, arguments, keywords)
         return self._compute(packet, arguments, keywords)
@@ -169,7 +173,10 @@ class Importer:
     def _update(self, meaning: Meaning, node: Node) -> None:
         cell = meaning.cell
         is_plain = not meaning.views and not cell.is_read and cell.tensor.is_contiguous()
-        require(is_plain and isinstance(cell.outside, Input), "its running statistics are used elsewhere")
+        require(
+            is_plain and isinstance(cell.outside, Input),
+            "its running statistics are used elsewhere",
+        )
         self.updates[cell.outside()] = cell.node = node
         cell.is_updated = True
 
@@ -187,7 +194,9 @@ class Importer:
         result = operator(*arguments, **keywords)
         for index, tensor in enumerate(result) if isinstance(result, list) else [(None, result)]:
             require(tensor.dtype == torch.float32 and tensor.numel(), "it is empty, or not float32")
-            self._note(tensor, Meaning(cell, (*views, ViewCall(operator, arguments[1:], keywords, index))))
+            self._note(
+                tensor, Meaning(cell, (*views, ViewCall(operator, arguments[1:], keywords, index)))
+            )
         return result
 
     def _overwrite(self, tensor: Tensor, node: Any) -> Tensor:
@@ -198,13 +207,18 @@ class Importer:
         return tensor
 
     def _blank(self, operator: Any, arguments: Any, keywords: Any) -> Tensor:
-        require(torch.device(keywords.get("device") or "cpu").type in ("cpu", "meta"), "it is not on the CPU")
+        require(
+            torch.device(keywords.get("device") or "cpu").type in ("cpu", "meta"),
+            "it is not on the CPU",
+        )
         tensor = operator(*arguments, **{**keywords, "device": torch.device("meta")})
         require(tensor.dtype == torch.float32 and tensor.numel(), "it is empty, or not float32")
         return self._note(tensor, Meaning(Cell(tensor, None, writer=self.calls)))
 
     def _draw(self, tensor: Tensor, p: Any = 0.5, generator: Any = None) -> Tensor:
-        require(generator is None and not isinstance(p, Tensor), "it has a generator or odds of its own")
+        require(
+            generator is None and not isinstance(p, Tensor), "it has a generator or odds of its own"
+        )
         node = self.meaning(self.take(tensor.shape, tensor.stride())).node
         self.draws.append(Draw(node, tensor, p))
         return self._overwrite(tensor, node)
@@ -219,7 +233,9 @@ class _Watcher(DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # PyTorch would import Dynamo just to keep it out of here
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return self.importer.operate(operator, args, kwargs or {})
 
 
@@ -231,12 +247,21 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def _is_idle_conversion(arguments: Any, keywords: Any) -> bool:
     """Whether `to` asks for no more than float32 on the CPU."""
-    harmless = (torch.float32, torch.strided, torch.device("cpu"), torch.device("meta"), False, None)
+    harmless = (
+        torch.float32,
+        torch.strided,
+        torch.device("cpu"),
+        torch.device("meta"),
+        False,
+        None,
+    )
     given = [*arguments[1:], *keywords.values()]
     return all(isinstance(x, Tensor) or x in harmless for x in given)
 
 
-def _as_pytorch_would(shape: Sequence[int], spelling: Any, tensors: list[Tensor], wish: Any) -> Tensor:
+def _as_pytorch_would(
+    shape: Sequence[int], spelling: Any, tensors: list[Tensor], wish: Any
+) -> Tensor:
     """A meta tensor with the strides that the caller's code may count on."""
     if wish not in (None, torch.preserve_format):
         return torch.empty(shape, dtype=torch.float32, device="meta", memory_format=wish)

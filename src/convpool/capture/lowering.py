@@ -48,7 +48,11 @@ class Lowered:
         self._graph, self._algorithm = graph, algorithm
         nodes = list(graph.graph.nodes)
         calls = [node for node in nodes if node.op.startswith("call")]
-        pieces = [Left(node, "it is for the GPU") for node in calls] if algorithm == TRITON else partition(calls)
+        pieces = (
+            [Left(node, "it is for the GPU") for node in calls]
+            if algorithm == TRITON
+            else partition(calls)
+        )
         self._pieces = [
             Segment(piece, constants, store, self._unfused(piece))
             if isinstance(piece, Stretch)
@@ -59,7 +63,12 @@ class Lowered:
         (output,), read = nodes[-1].args, {*nodes[-1].all_input_nodes}
         read.update(node for line in lines for node in line.reads)
         fetches = [
-            Line(node, functools.partial(constants.get if node in constants else attribute, node), (), {})
+            Line(
+                node,
+                functools.partial(constants.get if node in constants else attribute, node),
+                (),
+                {},
+            )
             for node in nodes
             if node in read and (node.op == "get_attr" or node in constants)
         ]
@@ -93,7 +102,11 @@ class Lowered:
         parts: list[Part] = []
         for piece in self._pieces:
             for part in self._parts_of(piece):
-                if parts and part.how != "fused" and (part.how, part.reason) == (parts[-1].how, parts[-1].reason):
+                if (
+                    parts
+                    and part.how != "fused"
+                    and (part.how, part.reason) == (parts[-1].how, parts[-1].reason)
+                ):
                     parts[-1].nodes.extend(part.nodes)
                 else:
                     parts.append(part)

@@ -131,26 +131,35 @@ def _gather(calls: Sequence[fx.Node], stops: Collection[fx.Node]) -> Iterator[St
 def _try(stretch: Stretch, node: fx.Node) -> Exception | None:
     try:
         require(_is_arithmetic(node), "it is not arithmetic on tensors")
-        require(all(map(_is_ordinary, tensors_in(example(node)))), "programs take float32 on the CPU")
-        require(node.kwargs.get("algorithm", "auto") in ALGORITHMS, "its algorithm is not the CPU's")
+        require(
+            all(map(_is_ordinary, tensors_in(example(node)))), "programs take float32 on the CPU"
+        )
+        require(
+            node.kwargs.get("algorithm", "auto") in ALGORITHMS, "its algorithm is not the CPU's"
+        )
         stretch.add(node)
     except Exception as error:  # whatever it is, PyTorch can run the call, or raise its own
         return error
     return None
 
 
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
 def _is_arithmetic(node: fx.Node) -> bool:
     """Whether it gives tensors or sizes, or checks sizes. Other calls may do anything at all."""
-    name = str(getattr(node.target, "__name__", node.target))
     is_opaque = isinstance(node.target, torch._ops.HigherOrderOperator) or node.op == "call_module"
     gives = bool(tensors_in(example(node))) or _is_size(example(node))
-    return not is_opaque and (gives or name.startswith(("_assert", "_check")))
+    return not is_opaque and (gives or _name(node).startswith(("_assert", "_check")))
 
 
 def _can_come_first(node: fx.Node, error: Exception, stretch: Stretch) -> bool:
     reads = node.all_input_nodes
     if any(x in stretch.calls for x in reads):
         return False
+    if _name(node) == "_log_api_usage_once":  # torchvision's, in the middle of its blocks
+        return True
     if node.target in ("add_", operator.iadd) and not example(node).is_floating_point():
         return True  # a norm counts its batches, and programs read no integers
     # A function in Python may do more than the operator that we saw.
@@ -170,10 +179,16 @@ def _stops(stretch: Stretch) -> Iterator[fx.Node]:
     A result's own gradient must hold all that depends on it. And results that have no layer in
     common can each have a backward pass of their own.
     """
-    escaping = [n for n in stretch.escaping() if any(t.requires_grad for t in tensors_in(example(n)))]
+    escaping = [
+        n for n in stretch.escaping() if any(t.requires_grad for t in tensors_in(example(n)))
+    ]
     shown = [node for node in escaping if not all(map(_is_arithmetic, node.users))]
     history = {
-        cell: {node for node in in_order([cell.node]) if node.operands and not isinstance(node.kind, Alias)}
+        cell: {
+            node
+            for node in in_order([cell.node])
+            if node.operands and not isinstance(node.kind, Alias)
+        }
         for cell in stretch.cells(escaping)
         if cell.node
     }

@@ -61,7 +61,9 @@ class Script:
         known = dict(zip(self.inputs, values, strict=True))
         look_up = known.__getitem__
         for (results, function, arguments, keywords), dead in self.lines:
-            value = function(*map_arg(arguments, look_up), **(keywords and map_arg(keywords, look_up)))
+            value = function(
+                *map_arg(arguments, look_up), **(keywords and map_arg(keywords, look_up))
+            )
             if isinstance(results, tuple):
                 known.update(zip(results, value, strict=True))
             else:

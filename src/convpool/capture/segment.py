@@ -88,12 +88,16 @@ class Segment:
         given = dict(zip(self.inputs, values, strict=True)) | self.constants
         return self.unfused(*(given[node] for node in self.unfused.inputs))
 
-    def _plan(self, tensors: Sequence[Tensor], sizes: Sequence[Any], learns: Sequence[bool]) -> Planned | str:
+    def _plan(
+        self, tensors: Sequence[Tensor], sizes: Sequence[Any], learns: Sequence[bool]
+    ) -> Planned | str:
         stretch = Stretch()
         try:
             for node, x in (*zip(self.tensors, tensors, strict=True), *self.constants.items()):
                 require(x.dtype == torch.float32 and x.is_cpu, "programs take float32 on the CPU")
-                stretch.values[node] = stretch.importer.take(x.shape, x.stride(), self.constants.get(node))
+                stretch.values[node] = stretch.importer.take(
+                    x.shape, x.stride(), self.constants.get(node)
+                )
             stretch.values |= zip(self.inputs[len(tensors) :], sizes, strict=True)
             for node in self.calls:
                 stretch.add(node)
@@ -107,16 +111,28 @@ class Planned:
     """A segment's program for one set of shapes, and the way from its results to the graph's."""
 
     def __init__(
-        self, stretch: Stretch, outputs: Sequence[fx.Node], learns: Sequence[bool], store: Store, folds: bool
+        self,
+        stretch: Stretch,
+        outputs: Sequence[fx.Node],
+        learns: Sequence[bool],
+        store: Store,
+        folds: bool,
     ) -> None:
         importer, cells = stretch.importer, stretch.cells(outputs)
         results = [cell.node for cell in cells if cell.node]
         layouts = [cell.tensor for cell in cells]
-        network = Network(importer.inputs, store.constants.fold(results) if folds else results, layouts, importer.updates)
+        network = Network(
+            importer.inputs,
+            store.constants.fold(results) if folds else results,
+            layouts,
+            importer.updates,
+        )
         learning = [node for node, learn in zip(importer.inputs, learns, strict=False) if learn]
         self.runnable = Runnable(network, learning, store.prepared, store.memos)
         self.draws = importer.draws
-        self.results = map_aggregate([stretch.values[node] for node in outputs], lambda x: _source(x, importer, cells))
+        self.results = map_aggregate(
+            [stretch.values[node] for node in outputs], lambda x: _source(x, importer, cells)
+        )
         # Nearly always, the program's results are the graph's just as they are.
         self.is_direct = list(self.results) == [Source(index, ()) for index in range(len(cells))]
 

@@ -74,7 +74,9 @@ class TritonChain:
         layers = self.layers(tuple(x.shape for x in tensors))
         if layers is None:
             return self.unfused(*tensors)
-        return run_block(layers, (*tensors, None)[:3], lambda *given: self.unfused(*given[: len(tensors)]))
+        return run_block(
+            layers, (*tensors, None)[:3], lambda *given: self.unfused(*given[: len(tensors)])
+        )
 
 
 def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers | None:
@@ -82,7 +84,9 @@ def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers
     stretch = Stretch()
     try:
         for node, shape in zip(nodes[0].all_input_nodes, shapes, strict=True):
-            stretch.values[node] = stretch.importer.take(shape, torch.empty(shape, device="meta").stride())
+            stretch.values[node] = stretch.importer.take(
+                shape, torch.empty(shape, device="meta").stride()
+            )
         made = [_import(stretch, node) for node in nodes]
     except Exception:
         return None

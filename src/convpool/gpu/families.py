@@ -3,10 +3,9 @@
 import os
 from functools import cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
-
-from typing import NamedTuple
 
 from convpool.geometry import Convolution, Pooling
 

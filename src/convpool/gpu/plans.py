@@ -10,6 +10,7 @@ from torch import Tensor
 
 from convpool.geometry import AdaptiveAxis, Axis, Convolution, Pooling
 from convpool.gpu import block, convolution, launching, pooling
+from convpool.gpu.families import Activation
 from convpool.gpu.launching import (
     THREADS,
     Program,
@@ -19,7 +20,6 @@ from convpool.gpu.launching import (
     tile,
     tiling,
 )
-from convpool.gpu.families import Activation
 from convpool.gpu.tiles import Images, Window
 
 SUMS_A_THREAD = 32

@@ -76,7 +76,9 @@ def _chains(outputs: Sequence[Node]) -> list[list[Node]]:
             continue
         images = [x for x in node.operands if _is_images(x, node)]
         before = chains.get(images[0]) if images else None
-        if isinstance(node.kind, Map) and not (before and all(chains.get(x) is before for x in images)):
+        if isinstance(node.kind, Map) and not (
+            before and all(chains.get(x) is before for x in images)
+        ):
             continue
         chains[node] = before or []
         chains[node].append(node)

@@ -83,14 +83,18 @@ def _to_store(nodes: list[Node], wanted: set[Node], given: Collection[Node]) -> 
     for node in reversed(nodes):
         found = set().union(*(homes[reader] for reader in readers[node]))
         fits = all(is_expression(r) and _domain(r) == node.shape for r in readers[node])
-        is_cheap_again = origin[node] is not node and (origin[node] in given or origin[node] in wanted)
+        is_cheap_again = origin[node] is not node and (
+            origin[node] in given or origin[node] in wanted
+        )
         if not fits or (len(found) > 1 and not is_cheap_again):
             stored.add(node)
         homes[node] = {node} if node in stored else found
 
     inlined: dict[Node, set[Node]] = {}  # all that each one would drag into a formula
     for node in filter(is_expression, nodes):
-        inlined[node] = {node}.union(*({x} if x in stored else inlined[x] for x in node.operands if node not in given))
+        inlined[node] = {node}.union(
+            *({x} if x in stored else inlined[x] for x in node.operands if node not in given)
+        )
         arrays = [x for x in inlined[node] if x in stored and not isinstance(x.kind, Number)]
         if len(arrays) > MOST_INPUTS or len(inlined[node]) > MOST_LINES:
             stored.update(node.operands)
@@ -127,7 +131,9 @@ def _place(node: Node, inputs: list[Node], steps: list[Step], ready: dict[Node, 
 
 def _can_join(step: Step, node: Node, inputs: list[Node]) -> bool:
     kind = step.head and step.head.kind
-    if step.shape != _domain(node) or (kind and not (isinstance(kind, Layer) and kind.takes_epilogue)):
+    if step.shape != _domain(node) or (
+        kind and not (isinstance(kind, Layer) and kind.takes_epilogue)
+    ):
         return False
     if isinstance(node.kind, Summation) and any(s.kind != node.kind for s in step.sums):
         return False

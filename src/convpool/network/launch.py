@@ -63,7 +63,11 @@ class Runnable:
             self.plan, self.network = plan, network
         self._memos, self._memo_bytes = memos, plan.memo_bytes
         self._inputs = [_example(node) for node in network.inputs]
-        self._memo = torch.empty(plan.memo_bytes, dtype=torch.uint8, device="meta") if plan.memo_bytes else None
+        self._memo = (
+            torch.empty(plan.memo_bytes, dtype=torch.uint8, device="meta")
+            if plan.memo_bytes
+            else None
+        )
         self._saved_layouts = describe([self._memo, *(self._inputs[i] for i in plan.saved_inputs)])
         self._backwards: dict[Layouts, Any] = {}
 
@@ -72,7 +76,9 @@ class Runnable:
         def run(*addresses: int) -> None:
             program(*addresses, *[addresses[index] for index in updated])
 
-        self._forward = bind(run if updated else program, [self._memo, *self._inputs], network.layouts)
+        self._forward = bind(
+            run if updated else program, [self._memo, *self._inputs], network.layouts
+        )
 
     def __call__(self, tensors: Tensors) -> Tensors:
         return _record(self, *tensors) if self.learns else self._forward([None, *tensors])
@@ -93,7 +99,9 @@ class Runnable:
         launch, positions = self._backwards[layouts]
         inputs = self.spread(saved[1:], [None] * len(self._inputs))
         results: list[Any] = [None] * len(inputs)
-        for position, result in zip(positions, launch([saved[0], *inputs, *gradients]), strict=True):
+        for position, result in zip(
+            positions, launch([saved[0], *inputs, *gradients]), strict=True
+        ):
             results[position] = result
         return results
 
@@ -106,8 +114,12 @@ class Runnable:
     def _plan_backward(self, gradients: Tensors) -> Any:
         program, results, reads = self.plan.backward(gradients)
         assert set(reads) <= set(self.plan.saved_inputs)
-        inputs = self.spread([self._inputs[i] for i in self.plan.saved_inputs], [None] * len(self._inputs))
-        return bind(program, [self._memo, *inputs, *gradients], list(results.values())), list(results)
+        inputs = self.spread(
+            [self._inputs[i] for i in self.plan.saved_inputs], [None] * len(self._inputs)
+        )
+        return bind(program, [self._memo, *inputs, *gradients], list(results.values())), list(
+            results
+        )
 
     def by_reference(self, *tensors: Tensor) -> Tensors:
         return interpret(self.network.outputs, dict(zip(self.network.inputs, tensors, strict=True)))

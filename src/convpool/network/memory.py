@@ -15,7 +15,9 @@ from convpool.simd import Buffer, View, recorder
 
 def _view(buffer: Buffer, place: Place) -> View:
     layout = place.layout
-    shape, strides = (dict(zip(AXES, each, strict=False)) for each in (layout.shape, layout.stride()))
+    shape, strides = (
+        dict(zip(AXES, each, strict=False)) for each in (layout.shape, layout.stride())
+    )
     return View(buffer, int(layout.storage_offset()), shape, strides)
 
 

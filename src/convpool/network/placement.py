@@ -6,7 +6,7 @@ them there. Only what fits neither way is copied.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,10 @@ def dense_layout(shape: Dims, order: Dims) -> Tensor:
 
 
 def place_all(
-    steps: Sequence[Step], outputs: Sequence[Node], saved: Sequence[Node], known: Mapping[Node, Place]
+    steps: Sequence[Step],
+    outputs: Sequence[Node],
+    saved: Sequence[Node],
+    known: Mapping[Node, Place],
 ) -> dict[Node, Place]:
     """A place for all that the steps touch. The `outputs` are the caller's to change, so no `saved` node lies in one."""
     nodes, apart = in_order([*outputs, *saved], known), set(outputs)
@@ -52,7 +55,9 @@ def place_all(
             for part, window in zip(node.operands, node.kind.windows, strict=True):
                 layout = whole.layout[as_slices(window)]
                 is_free = part in made and part not in places and part not in apart
-                fits = node.kind.is_covered and _innermost(layout) == _innermost(dense_layout(part.shape, orders[part]))
+                fits = node.kind.is_covered and _innermost(layout) == _innermost(
+                    dense_layout(part.shape, orders[part])
+                )
                 if is_free and fits and not (is_apart and part in lasting):
                     places[part] = Place(whole.owner, layout)
     for node in nodes:
@@ -66,7 +71,8 @@ def is_joined_in_place(join: Node, places: Mapping[Node, Place]) -> bool:
     assert isinstance(join.kind, Join)
     owner, whole = places[join]
     return join.kind.is_covered and all(
-        places[part].owner is owner and _where(places[part].layout) == _where(whole[as_slices(window)])
+        places[part].owner is owner
+        and _where(places[part].layout) == _where(whole[as_slices(window)])
         for part, window in zip(join.operands, join.kind.windows, strict=True)
     )
 

@@ -15,19 +15,19 @@ from torch import Tensor
 from convpool.cpu.plans import OPERATIONS_PER_ELEMENT, operations, threads_for
 from convpool.network.blocks import in_blocks
 from convpool.network.expressions import Summation
-from convpool.network.layer import Layer
 from convpool.network.fusion import fuse
 from convpool.network.gradients import differentiate, learners, to_save
-from convpool.network.graph import FLOAT, Node, in_order, rewrite
+from convpool.network.graph import Node, in_order, rewrite
 from convpool.network.kinds.convolution import ConvLayer, WeightGradient
 from convpool.network.kinds.joining import Join
-from convpool.network.kinds.leaves import Constant, Input, Number
+from convpool.network.kinds.leaves import Input
 from convpool.network.kinds.views import Reshape, everything
+from convpool.network.layer import Layer
 from convpool.network.memory import Memory
-from convpool.network.placement import Place, dense_layout, order_of, place_all
+from convpool.network.placement import dense_layout, order_of, place_all
 from convpool.network.recording import record
 from convpool.network.simplifying import pool_before_activating
-from convpool.simd import Buffer, Program, Recorder, recorder
+from convpool.simd import Program, Recorder
 
 
 class Network(NamedTuple):
@@ -112,7 +112,9 @@ class Plan:
             planned.fallback = functools.cache(lambda: again()(like_upstream, True).program)  # type: ignore[misc]
         position = {node: index for index, node in enumerate(self._inputs)}
         reads = [position[node] for node in in_order(outputs, given) if node in position]
-        return Backward(planned, dict(zip(map(position.__getitem__, gradients), layouts, strict=True)), reads)
+        return Backward(
+            planned, dict(zip(map(position.__getitem__, gradients), layouts, strict=True)), reads
+        )
 
 
 def _upstream(layouts: Sequence[Tensor | None]) -> list[Node | None]:
@@ -142,4 +144,7 @@ def _threads_for(nodes: Sequence[Node]) -> int:
     torch.empty(max(node.size for node in nodes), dtype=torch.float32, device="cpu")
     convolutions = [node.kind.conv for node in nodes if isinstance(node.kind, ConvLayer)]
     elements = sum(node.size for node in nodes if isinstance(node.kind, Layer | Summation))
-    return threads_for(sum(map(operations, convolutions)) + OPERATIONS_PER_ELEMENT * max(elements, *(node.size for node in nodes)))
+    return threads_for(
+        sum(map(operations, convolutions))
+        + OPERATIONS_PER_ELEMENT * max(elements, *(node.size for node in nodes))
+    )

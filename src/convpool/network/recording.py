@@ -84,7 +84,9 @@ class _Recording:
 
     def in_tiles(self, region: Region, size: Sizes) -> None:
         inside = Counter(owner for step in region.steps for owner in self._owners(step))
-        private = {o for o, is_whole in region.written.items() if is_whole and inside[o] == self.users[o]}
+        private = {
+            o for o, is_whole in region.written.items() if is_whole and inside[o] == self.users[o]
+        }
         cuts = {AXES[axis]: runs(region.extent[axis], size[axis]) for axis in size}
         with ExitStack() as finishing:
             across = [n for s in region.steps for n in s.sums if not region.written[n]]
@@ -94,21 +96,34 @@ class _Recording:
             for tile in each_alone(cuts):
                 pool, left, notes = Pool(self.memory, size), inside.copy(), []
                 for step in region.steps:
-                    views = {n: self._tile_of(n, step, tile, pool if self.memory.places[n].owner in private else None) for n in self._touched(step)}
+                    views = {
+                        n: self._tile_of(
+                            n, step, tile, pool if self.memory.places[n].owner in private else None
+                        )
+                        for n in self._touched(step)
+                    }
                     parts = {n: sums[n][_cut(n, step, tile)] for n in step.sums if n in sums}
                     with repeat([1]):  # its scratch is free again afterwards
                         notes.append(self._step(step, views.__getitem__, parts))
                     left.subtract(self._owners(step))
                     pool.release(owner for owner in self._owners(step) if not left[owner])
-        tiles = " of ".join(f"{size[a]} {name}" for a, name in ((2, "rows"), (0, "images")) if a in size)
+        tiles = " of ".join(
+            f"{size[a]} {name}" for a, name in ((2, "rows"), (0, "images")) if a in size
+        )
         self.notes += [note and f"{note}; {tiles} at a time" for note in notes]
 
     def _touched(self, step: Step) -> list[Node]:
-        return [n for n in (*step.reads, *step.writes) if n is not step.head or self._host(step) is n]
+        return [
+            n for n in (*step.reads, *step.writes) if n is not step.head or self._host(step) is n
+        ]
 
     def _tile_of(self, node: Node, step: Step, tile: Tile, pool: Pool | None) -> View:
         cut = _cut(node, step, tile)
-        return pool.view(node).crop({a: span.size for a, span in cut.items()}) if pool else self.memory.view(node)[cut]
+        return (
+            pool.view(node).crop({a: span.size for a, span in cut.items()})
+            if pool
+            else self.memory.view(node)[cut]
+        )
 
     def _host(self, step: Step) -> Node | None:
         """Where a layer writes: if only its epilogue reads that, where the epilogue will."""

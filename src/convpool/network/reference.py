@@ -20,7 +20,9 @@ def interpret(outputs: Sequence[Node], given: Mapping[Node, Tensor]) -> list[Ten
             continue
         tensor = node.kind.reference(*(tensors[x] for x in node.operands))
         is_retyped = node.kind is CONVERSIONS[FLOAT] or isinstance(node.kind, Number)
-        tensors[node] = tensor.to(like) if is_retyped and node.dtype == FLOAT and like is not None else tensor
+        tensors[node] = (
+            tensor.to(like) if is_retyped and node.dtype == FLOAT and like is not None else tensor
+        )
         uses.subtract(node.operands)
         for spent in {x for x in node.operands if not uses[x]}:
             del tensors[spent]

@@ -155,7 +155,7 @@ def _is_small(step: Step) -> bool:
 
 def _starting_with(step: Step, places: Mapping[Node, Place]) -> Region:
     images, rows = _extent(step, BATCH) or 1, _extent(step, ROWS)
-    if _is_in_blocks(step) or is_balanced({"n": images}, {"n": 1}) and images > 1:
+    if _is_in_blocks(step) or (is_balanced({"n": images}, {"n": 1}) and images > 1):
         extent = {BATCH: images}
     else:
         extent = {**({BATCH: images} if images > 1 else {}), ROWS: rows} if rows else {}

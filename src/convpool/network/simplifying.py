@@ -30,7 +30,9 @@ def pool_before_activating(outputs: Sequence[Node]) -> list[Node]:
             return new
         (x,), axes = new.operands, (new.kind.pool.height, new.kind.pool.width)
         # Other functions, or a window of nothing but padding, would change which cell wins.
-        is_real = all(isinstance(a, Axis) and a.dilation == 1 and max(a.low, a.high) < a.kernel for a in axes)
+        is_real = all(
+            isinstance(a, Axis) and a.dilation == 1 and max(a.low, a.high) < a.kernel for a in axes
+        )
         if x.kind in (relu, between) and is_real and len(readers[old.operands[0]]) == 1:
             return x.kind(new.kind(x.operands[0]), *x.operands[1:])
         return new
@@ -51,7 +53,11 @@ class Constants:
 
         def rule(old: Node, new: Node) -> Node:
             is_last = old in outputs or not all(map(fixed, readers[old]))
-            return self._evaluated(old) if old.operands and fixed(old) and is_last and old.dtype == FLOAT else new
+            return (
+                self._evaluated(old)
+                if old.operands and fixed(old) and is_last and old.dtype == FLOAT
+                else new
+            )
 
         return rewrite(outputs, rule)
 
@@ -71,17 +77,29 @@ class Constants:
             if not isinstance(new.kind, Map) or len(moving) != 1:
                 return new
             layer, before = new.operands[moving[0]], old.operands[moving[0]]
-            is_free = len(readers[before]) == 1 and before not in outputs and layer.shape == new.shape
-            if not (is_free and isinstance(layer.kind, ImageLayer) and all(map(fixed, layer.operands[1:]))):
+            is_free = (
+                len(readers[before]) == 1 and before not in outputs and layer.shape == new.shape
+            )
+            if not (
+                is_free
+                and isinstance(layer.kind, ImageLayer)
+                and all(map(fixed, layer.operands[1:]))
+            ):
                 return new
             others = [x for x in new.operands if x is not layer]
-            if new.kind not in _AFFINE[moving[0]] or any(x.size not in (1, x.shape[CHANNELS]) for x in others):
+            if new.kind not in _AFFINE[moving[0]] or any(
+                x.size not in (1, x.shape[CHANNELS]) for x in others
+            ):
                 return new
             scale = _AFFINE[moving[0]][new.kind](*others)
             # An infinite scale would turn every zero of the input into a NaN.
             if scale is not None and not self._tensor(scale).isfinite().all():
                 return new
-            return _absorbed(layer, scale, lambda bias: new.kind(*(bias if x is layer else x for x in new.operands)))
+            return _absorbed(
+                layer,
+                scale,
+                lambda bias: new.kind(*(bias if x is layer else x for x in new.operands)),
+            )
 
         return rewrite(outputs, rule)
 
@@ -98,7 +116,9 @@ class _Fixed:
     def __call__(self, node: Node) -> bool:
         for each in () if node in self.known else in_order([node], self.known):
             if each not in self.known:
-                self.known[each] = not isinstance(each.kind, Input) and all(self.known[x] for x in each.operands)
+                self.known[each] = not isinstance(each.kind, Input) and all(
+                    self.known[x] for x in each.operands
+                )
         return self.known[node]
 
 
@@ -127,8 +147,18 @@ def _absorbed(layer: Node, scale: Node | None, change: Callable[[Node], Node]) -
         assert isinstance(layer.kind, ImageLayer)
         groups, factors = layer.kind.conv.groups, expand(scale, per_channel)
         if isinstance(layer.kind, Spread):  # its weights have the input channels first
-            grouped = reshape(weight, (groups, weight.shape[0] // groups, weight.shape[1], weight.size // weight.shape[0] // weight.shape[1]))
-            weight = reshape(grouped * reshape(factors, (groups, 1, channels // groups, 1)), weight.shape)
+            grouped = reshape(
+                weight,
+                (
+                    groups,
+                    weight.shape[0] // groups,
+                    weight.shape[1],
+                    weight.size // weight.shape[0] // weight.shape[1],
+                ),
+            )
+            weight = reshape(
+                grouped * reshape(factors, (groups, 1, channels // groups, 1)), weight.shape
+            )
         else:
             weight = weight * reshape(factors, (channels, *[1] * (weight.rank - 1)))
     return layer.kind(x, weight, shift)

@@ -58,7 +58,11 @@ def _plan(layers: Layers, layouts: Layouts, recording: bool) -> Block | None:
     sides = zip((step.conv.height, step.conv.width), (pool.height, pool.width), strict=True)
     height, width = (_without_spare(*pair) for pair in sides)
     step = replace(step, conv=replace(step.conv, height=height, width=width))
-    pool = replace(pool, height=replace(pool.height, size=height.outputs), width=replace(pool.width, size=width.outputs))
+    pool = replace(
+        pool,
+        height=replace(pool.height, size=height.outputs),
+        width=replace(pool.width, size=width.outputs),
+    )
 
     y = empty(x, pool.output_shape, step.channels_last)
     slopes = step.empty_outputs(x)[0] if recording else None

@@ -135,7 +135,9 @@ class Array:
 
     def _load(self, width: int) -> Value:
         type = Type(self.dtype, width)
-        return Value(type, instruction(f"load {type}, ptr {self.pointer}, align 1", repeatable=False))
+        return Value(
+            type, instruction(f"load {type}, ptr {self.pointer}, align 1", repeatable=False)
+        )
 
     def _load_spaced(self, width: int, stride: int) -> Value:
         # The last load is pulled back, so that it ends on the last element that we want.
@@ -151,14 +153,18 @@ class Array:
         assert _known(stride) == 1, "only neighbours can be masked"
         zeros, mask = constant(0, self.dtype, lanes.width), lanes.mask
         function = f"{zeros.type} @llvm.masked.load.{zeros.type.suffix}.p0"
-        listing.get().declarations[f"declare {function}(ptr, i32, {mask.type}, {zeros.type})"] = None
+        listing.get().declarations[f"declare {function}(ptr, i32, {mask.type}, {zeros.type})"] = (
+            None
+        )
         text = f"call {function}(ptr {self.pointer}, i32 1, {mask}, {zeros})"
         return Value(zeros.type, instruction(text, repeatable=False))
 
     def _store_some(self, value: Value, lanes: Lanes, stride: Number) -> None:
         assert _known(stride) == 1, "only neighbours can be masked"
         mask, function = lanes.mask, f"void @llvm.masked.store.{value.type.suffix}.p0"
-        listing.get().declarations[f"declare {function}({value.type}, ptr, i32, {mask.type})"] = None
+        listing.get().declarations[f"declare {function}({value.type}, ptr, i32, {mask.type})"] = (
+            None
+        )
         statement(f"call {function}({value}, ptr {self.pointer}, i32 1, {mask})")
 
 

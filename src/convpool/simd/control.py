@@ -32,7 +32,9 @@ class Variable:
 
     @property
     def value(self) -> Value:
-        return Value(self.type, instruction(f"load {self.type}, ptr {self.place}", repeatable=False))
+        return Value(
+            self.type, instruction(f"load {self.type}, ptr {self.place}", repeatable=False)
+        )
 
     @value.setter
     def value(self, new: Value) -> None:

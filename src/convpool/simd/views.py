@@ -158,6 +158,10 @@ class View:
         """Keep these axes, and take the first position along the others."""
         return self.at(**{axis: 0 for axis in self.shape if axis not in axes})
 
+    def without_ones(self) -> View:
+        """Drop the axes of size 1, so that the view broadcasts along them."""
+        return self.at(**{axis: 0 for axis, size in self.shape.items() if size == 1})
+
     def rename(self, old: str, new: str) -> View:
         """Give each letter of `old` the name that has its place in `new`."""
         names = dict(zip(old, new, strict=True))

@@ -6,16 +6,22 @@ import operator
 from convpool.cpu.conv.choosing import convolve
 from convpool.cpu.conv.problem import Problem
 from convpool.cpu.tiles.elementwise import apply
+from convpool.cpu.tiles.epilogue import NO_EPILOGUE, Epilogue
 from convpool.cpu.tiles.padding import segments
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.sweeps import Sweep
-from convpool.cpu.tiles.epilogue import NO_EPILOGUE, Epilogue
 from convpool.geometry import Axis, Convolution
 from convpool.simd import Span, View, recorder, runs, tiles
 
 
 def input_grad(
-    conv: Convolution, dy: View, w: View, bias: View | None, dx: View, algorithm: str, epilogue: Epilogue = NO_EPILOGUE
+    conv: Convolution,
+    dy: View,
+    w: View,
+    bias: View | None,
+    dx: View,
+    algorithm: str,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> str:
     """`dy` has its channels along c and `dx` along k, as the input and the output here.
 
@@ -27,7 +33,9 @@ def input_grad(
             "h": Sweep.transposed(conv.height, rows),
             "w": Sweep.transposed(conv.width, columns),
         }
-        return convolve(Problem(dy, w.rename("kc", "ck"), target, sweeps, epilogue), bias, algorithm)
+        return convolve(
+            Problem(dy, w.rename("kc", "ck"), target, sweeps, epilogue), bias, algorithm
+        )
 
     description = spread(dx, range(conv.height.size), range(conv.width.size), bias, algorithm)
     if conv.padding_mode == "zeros":

@@ -51,16 +51,17 @@ class Problem:
 
     def _in_one_row(self, axis: str) -> Problem:
         """Windows of one pixel do not care where rows or images end."""
-        merges = all(view.can_merge(axis, "w") for view in (self.x, self.y))
-        if min(self.y.shape[axis], self.y.shape["w"]) > 1:
-            merges = merges and all(follows(view, axis, "w") for view in self.epilogue.views)
-        if not merges or (axis == "n" and self.y.shape["h"] > 1):
+        if axis == "n" and self.y.shape["h"] > 1:
+            return self
+        epilogue = self.epilogue.viewed(lambda view: view.without_ones())
+        others = epilogue.views if min(self.y.shape[axis], self.y.shape["w"]) > 1 else ()
+        if not all(follows(view, axis, "w") for view in (self.x, self.y, *others)):
             return self
         x, y = (view.merge(axis, "w").with_axis(axis) for view in (self.x, self.y))
         sweeps = {
             a: replace(s, inputs=y.shape[a], outputs=y.shape[a]) for a, s in self.sweeps.items()
         }
-        return Problem(x, self.w, y, sweeps, self.epilogue.viewed(lambda v: v.merge(axis, "w")))
+        return Problem(x, self.w, y, sweeps, epilogue.viewed(lambda view: view.merge(axis, "w")))
 
     @property
     def extent(self) -> Sizes:

@@ -70,7 +70,9 @@ def pool_keeping_choices(
     """Max pooling of small windows in channels-last, where `choices` is shaped like the output."""
     if backward and pool_scatter.is_faster(pool, channels_last=True):
         return pool_scatter.scatter(pool, source, target, [choices], channels_last=True)
-    return _pool_tiles(pool, source, target, [Pass("hw", "c", pool.mode, backward)], [choices], backward)
+    return _pool_tiles(
+        pool, source, target, [Pass("hw", "c", pool.mode, backward)], [choices], backward
+    )
 
 
 def is_global(pool: Pooling) -> bool:

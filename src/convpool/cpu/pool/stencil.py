@@ -9,8 +9,8 @@ from convpool.cpu.conv import direct
 from convpool.cpu.conv.problem import Problem
 from convpool.cpu.tiles.axes import full_width
 from convpool.cpu.tiles.elementwise import Function
-from convpool.cpu.tiles.sweeps import Sweep
 from convpool.cpu.tiles.epilogue import Epilogue
+from convpool.cpu.tiles.sweeps import Sweep
 from convpool.geometry import Axis, Pooling
 from convpool.simd import View, recorder
 

@@ -150,12 +150,16 @@ def evaluate(formula: Formula, numbers: Sequence[float], guide: View, *views: Vi
         axes = axes[:-1].replace(summed[-1], "") + summed[-1] + lanes
 
     length = guide.shape.get(lanes) or max(view.shape.get(lanes, 1) for view in simple)
-    width = recorder().machine.lanes(FLOAT) if all(is_fit(s, lanes) for s in sums) else 1
+    in_vectors = length > 1 and all(is_fit(view, lanes) for view in sums)
+    width = recorder().machine.lanes(FLOAT) if in_vectors else 1
     options = {"formula": formula, "width": width, "ragged": length % width > 0}
     table = recorder().table("n", np.array([*numbers, 0], DOUBLE))
     with ExitStack() as staging:
         outputs = [staging.enter_context(staged_output(view, lanes)) for view in simple[:stored]]
-        inputs = [view if _is_flat(view, lanes) else staged_input(view, lanes) for view in simple[written:]]
+        inputs = [
+            view if _is_flat(view, lanes) else staged_input(view, lanes)
+            for view in simple[written:]
+        ]
         arrays = cast_roles([*outputs, *sums, *inputs], axes, "arv")
         if across:
             steady = tuple("r" not in view.shape for view in arrays[written:])

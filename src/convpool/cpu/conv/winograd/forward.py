@@ -62,9 +62,7 @@ def convolve(problem: Problem, bias: View | None) -> None:
         if staged:
             target = scratch_like(target, "k", whole=True)
         products = _multiply(points, weights.points, tile)
-        transforms.transform(
-            transforms.outputs, patches_of(target), products, "hwk", start, finish
-        )
+        transforms.transform(transforms.outputs, patches_of(target), products, "hwk", start, finish)
         _redo_directly(target, source, weights.plain, start, flags, finish)
         if staged:
             copy(y[tile], target.crop(y[tile].shape))
