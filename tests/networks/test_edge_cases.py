@@ -60,7 +60,7 @@ def test_activations_and_their_slopes_at_odd_numbers(kind, number):
 
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("changed", ["input", "weight", "bias"])
-@pytest.mark.parametrize("batch", [2, 16])
+@pytest.mark.parametrize("batch", [2, 64])
 def test_a_change_in_place_before_backward_raises_or_does_no_harm(batch, changed, create_graph):
     plain = nn.Sequential(nn.Conv2d(1, 6, 5), nn.Sigmoid(), nn.AvgPool2d(2))
     x, upstream = torch.randn(batch, 1, 12, 12), torch.randn(batch, 6, 4, 4)
