@@ -35,6 +35,7 @@ def check_without(path, x, w, expected):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    sys.dont_write_bytecode = False  # or every child would compile all of convpool's source
     x, w = (torch.randn(1, 1, n, n, dtype=torch.float64, requires_grad=True) for n in (4, 3))
     expected = results(F, x, w)
     for path in sys.argv[2:]:

@@ -95,6 +95,15 @@ def test_copy_transposes(shape, order, dtype):
     assert (copied(x, dtype) == x).all()
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_copy_parts_and_joins_a_pixels_channels(channels, dtype):
+    pixels = np.random.default_rng(0).integers(1, 256, (2, 70, channels)).astype(dtype)
+    planes = copied(pixels.transpose(0, 2, 1), dtype)
+    assert (planes == pixels.transpose(0, 2, 1)).all()
+    assert (copied(planes.transpose(0, 2, 1), dtype) == pixels).all()
+
+
 @pytest.mark.parametrize(
     ("dtype", "expected"),
     [(np.uint8, [0, 0, 0, 2, 2, 255, 255, 0]), (np.int16, [-32768, -40, 0, 2, 2, 300, 32767, 0])],
