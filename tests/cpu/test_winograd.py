@@ -153,3 +153,10 @@ def test_output_channels_may_weigh_the_input_channels_differently(loud, machine)
     x[0, 1, 6, 6] = 1e6
     (y, *_), (expected, *_) = both(x, w, bias, dy, conv)
     assert worst_error_beside_its_size(y, expected) < 2e-5
+
+
+def test_a_spike_in_the_gradient_does_not_hide_one_in_a_corner_of_the_input():
+    x, w, bias, dy = operands()
+    x[0, 3, 0, 0], dy[1, 5, 6, 6] = 1e6, 1e6
+    (_, _, dw, _), (_, _, expected, _) = both(x, w, bias, dy)
+    assert worst_error_beside_its_size(dw, expected) < 2e-5

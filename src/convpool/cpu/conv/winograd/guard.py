@@ -13,6 +13,7 @@ are, with infinity and then NaN on top, and their difference measures a ratio.
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -43,6 +44,9 @@ from convpool.simd import (
 
 WIDEST_RATIO_BITS = 5  # windows in one patch may differ by a factor of 2⁵
 HEADROOM_BITS = 28  # transforms and sums must not overflow where the direct sum would not
+WIDEST_SPREAD_BITS = 7  # between a kernel's least and largest tap; chance alone gives about 4½
+# What is added up over a channel's kernels: those not zero, their exponents, and their spreads.
+TALLIES = ALIVE, LEVEL, SPREAD = range(3)
 NEAR_GAINS = 4.0  # gains that differ by less than this are not worth a second look at the input
 TRANSFORM_GROWTH = 256.0  # more than the transform of the inputs can multiply a number by
 
@@ -56,7 +60,7 @@ def _floats(magnitude: Value) -> np.finfo:
 
 
 def _exponent(magnitude: Value) -> Value:
-    return (magnitude >> _floats(magnitude).nmant).to(INT)
+    return magnitude >> _floats(magnitude).nmant
 
 
 def _is_too_large(most: Value) -> Value:
@@ -158,50 +162,53 @@ class PatchGuard:
         return self.flags
 
 
-@kernel("xc xk cijk", fixed="k")
-def _tap_extremes(by_c: Array, by_k: Array, dw: Array, *, width: int) -> None:
-    """Each kernel has a least tap and a largest (x). Keep the highest of both for each channel."""
+@kernel("y xc xk cijk", fixed="k")
+def _tally_taps(flag: Array, by_c: Array, by_k: Array, dw: Array, *, width: int) -> None:
+    """Doubt the gradient as a whole, and add up each channel's kernels for `_flag_channels`."""
+    zero = constant(0, by_c.dtype, width)
+    highest_least, highest_most = Variable(zero), Variable(zero)
     with loop(dw.shape[0]) as c:
-        highest = [Variable(constant(0, by_c.dtype, width)) for _ in range(2)]
+        sums = [Variable(zero) for _ in TALLIES]
         with cover(dw.shape[3], width) as start:
             k = Lanes(start, width)
-            taps = _taps(dw, c, k)
-            for x, extreme in enumerate([_fold(minimum, taps), _fold(maximum, taps)]):
-                highest[x].value = maximum(extreme, highest[x].value)
-                by_k[x, k] = maximum(extreme, by_k[x, k])
-        by_c[0, c], by_c[1, c] = (reduce_lanes(maximum, each.value) for each in highest)
+            taps = [_magnitude(dw[c, i, j, k]) for i in range(3) for j in range(3)]
+            least, most = _fold(minimum, taps), _fold(maximum, taps)
+            highest_least.value = maximum(least, highest_least.value)
+            highest_most.value = maximum(most, highest_most.value)
+            spread = minimum(_exponent(most) - _exponent(least), _floats(most).nmant)
+            for x, tally in zip(TALLIES, [minimum(most, 1), _exponent(most), spread], strict=True):
+                sums[x].value += tally
+                by_k[x, k] += tally
+        for x in TALLIES:
+            by_c[x, c] = reduce_lanes(operator.add, sums[x].value)
+    least, most = (reduce_lanes(maximum, each.value) for each in (highest_least, highest_most))
+    with when(_is_doubtful(least, most)):
+        flag[0] = 1
 
 
 @kernel("y xc")
-def _flag_channels(flag: Array, extremes: Array) -> None:
-    """Doubt the channels as a whole, and by itself any channel that towers over a typical one.
+def _flag_channels(flag: Array, tallies: Array) -> None:
+    """Doubt a channel that towers over a typical one, if its kernels' taps are far apart.
 
-    Not every channel by itself: after a ReLU, many are zero at some taps, and harmlessly so.
+    Not every such channel: after a ReLU, many are zero at some taps, and harmlessly so. Means of
+    exponents are geometric means, which a spike in another channel hardly moves.
     """
-    overall = [Variable(constant(0, extremes.dtype)) for _ in range(2)]
-    exponents, alive = Variable(0), Variable(0)
-    with loop(extremes.shape[1]) as c:
-        for x, so_far in enumerate(overall):
-            so_far.value = maximum(extremes[x, c], so_far.value)
-        exponents.value += _exponent(extremes[1, c])
-        alive.value += (extremes[1, c] > 0).to(INT)
-    typical = exponents.value // maximum(alive.value, 1)
-    doubt = Variable(_is_doubtful(overall[0].value, overall[1].value))
-    with loop(extremes.shape[1]) as c:
-        least, most = extremes[0, c], extremes[1, c]
-        with when(_exponent(most) > typical + WIDEST_RATIO_BITS):
-            doubt.value |= _is_doubtful(least, most)
-    with when(doubt.value):
-        flag[0] = 1
+    levels, kernels = Variable(0), Variable(0)
+    with loop(tallies.shape[1]) as c:
+        levels.value += tallies[LEVEL, c].to(INT)
+        kernels.value += tallies[ALIVE, c].to(INT)
+    towering = levels.value // maximum(kernels.value, 1) + WIDEST_RATIO_BITS
+    with loop(tallies.shape[1]) as c:
+        alive, level, spread = (tallies[x, c].to(INT) for x in TALLIES)
+        with when((level > towering * alive) & (spread > WIDEST_SPREAD_BITS * alive)):
+            flag[0] = 1
 
 
 def flag_doubtful_taps(flag: View, dw: View) -> None:
     """The same test for a weight gradient, whose nine taps are mixed as a patch's outputs are."""
-    by_c, by_k = (
-        recorder().allocate(_bits(dw.dtype), {"g": dw.shape["g"], "x": 2, axis: dw.shape[axis]})
-        for axis in "ck"
-    )
+    shape = {"g": dw.shape["g"], "x": len(TALLIES)}
+    by_c, by_k = (recorder().allocate(_bits(dw.dtype), {**shape, a: dw.shape[a]}) for a in "ck")
     fill(by_k)
-    run(_tap_extremes, by_c, by_k, dw, width=fitting_width(dw.shape["k"], full_width(dw)))
+    run(_tally_taps, flag, by_c, by_k, dw, width=fitting_width(dw.shape["k"], full_width(dw)))
     run(_flag_channels, flag, by_c)
     run(_flag_channels, flag, by_k.rename("k", "c"))
