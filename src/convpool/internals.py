@@ -97,6 +97,23 @@ def forward_mode_enabled() -> Any:
     return _set_forward_mode(True) if _set_forward_mode else nullcontext()
 
 
+has_global_hook: Callable[[], bool] = _find(
+    "torch.nn.modules.module._has_any_global_hook", _perhaps
+)
+function_modes: Callable[[], list[Any]] = _find(
+    "torch.overrides._get_current_function_mode_stack", list
+)
+# Only a mode that `function_modes` has shown is ever set aside.
+without_innermost_mode = _find("torch.overrides._pop_mode_temporarily", nullcontext)
+# Without these two, torch.compile and checkpoints are served like any other caller.
+frame_compiler: Callable[[], Any] = _find(
+    "torch._C._dynamo.eval_frame.get_eval_frame_callback", lambda: None
+)
+saved_tensor_hooks: Callable[[bool], Any] = _find(
+    "torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None
+)
+
+
 # Quicker ways to do what public functions do.
 
 any_requires_grad: Callable[..., bool] = _find(
@@ -120,7 +137,8 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
-# What `summary` follows a model with. Nothing can stand in for these, but only it fails without.
+# What `summary` and `freeze` open nested values with, and `summary` follows a model with. Nothing
+# can stand in for these, but only those two fail without.
 
 
 def _needed(path: str) -> Any:

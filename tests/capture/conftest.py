@@ -8,11 +8,11 @@ from convpool.capture import captures
 @pytest.fixture
 def captured(monkeypatch):
     """The modules that Dynamo is asked to capture, in order."""
-    modules, translation = [], captures.dynamo()._Translation
+    modules, capture = [], captures.dynamo().capture
 
     def noting(module, *rest):
         modules.append(module)
-        return translation(module, *rest)
+        return capture(module, *rest)
 
-    monkeypatch.setattr(captures.dynamo(), "_Translation", noting)
+    monkeypatch.setattr(captures.dynamo(), "capture", noting)
     return modules

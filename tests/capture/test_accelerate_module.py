@@ -219,6 +219,18 @@ def test_a_dropped_model_is_freed():
     assert weight() is None
 
 
+def test_a_capture_keeps_no_input_and_goes_with_its_model():
+    fast = convpool.accelerate(Classifier())
+    fast(x := image(5))
+    given, store = weakref.ref(x), weakref.ref(fast._runner.capturer.store)
+    del x
+    gc.collect()
+    assert given() is None
+    del fast
+    gc.collect()
+    assert store() is None
+
+
 def test_threads(models):
     model, fast, _ = models
     batches = [image(1 + index % 3) for index in range(12)]

@@ -102,7 +102,7 @@ def reshapes_in_place(s, x):
         lambda s, x: s.a(x) * (5 if isinstance(s.notes, OrderedDict) else 1),
         lambda s, x: s.a(x) * getattr(s.config, "scale", 1) + getattr(s.config, "shift", 2),
         lambda s, x: s.a(x) * (-1) ** torch.arange(8),
-        lambda s, x: s.a(x) * (-2.0) ** torch.arange(8),
+        lambda s, x: s.a(x) * (-2.0) ** (torch.arange(8) % 3),
         lambda s, x: s.a(x) / x[x > 0].shape[0],
         lambda s, x: s.a(x.to(next(s.parameters()).device)),
         lambda s, x: s.a[1:](s.a[0](x)),

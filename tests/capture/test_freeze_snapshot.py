@@ -72,6 +72,15 @@ def test_inputs_are_never_changed(model, x):
     torch.testing.assert_close(result, whole(x))
 
 
+def test_an_input_that_is_overwritten_and_returned(x):
+    def forward(x):
+        x.relu_()
+        return x
+
+    before = x.clone()
+    assert torch.equal(freeze(Forward(forward), x)(x), before.relu()) and torch.equal(x, before)
+
+
 def test_arguments_of_every_kind(model, x):
     def forward(a, b, net, scale=1, extra=None):
         return net(a - 2 * b) * scale + (0 if extra is None else extra["shift"][0])
@@ -311,15 +320,20 @@ def fills_a_view(self, x):
     return x * self.calls
 
 
+def returns_it(self, x):
+    self.calls.add_(x.sum())
+    return self.calls
+
+
 def branches_too(self, x):
     self.calls += 1
     return x * self.calls if x.sum() > -1e9 else x
 
 
-@pytest.mark.parametrize("forward", [replaces, fills_a_view, branches_too])
+@pytest.mark.parametrize("forward", [replaces, fills_a_view, returns_it, branches_too])
 def test_every_way_of_keeping_state_is_refused(x, forward):
     kind = type("Stateful", (Counting,), {"forward": forward})
-    with pytest.raises(CaptureError, match="each call changes 0.calls"):
+    with pytest.raises(CaptureError, match=r"each call changes 0\.calls"):
         freeze(nn.Sequential(kind(uses_count=True)), x)
 
 

@@ -69,7 +69,8 @@ def test_neither_importing_nor_the_trainers_models_load_dynamo():
     program = """if True:
         import sys, torch, convpool
         from convpool.capture.own_models import accelerate_own
-        accelerate_own(convpool.models.fast(3, (1, 8, 8)))(torch.rand(2, 1, 8, 8)).sum().backward()
+        model = accelerate_own(convpool.models.fast())
+        model(torch.rand(2, 1, 28, 28)).sum().backward()
         assert "torch._dynamo" not in sys.modules
     """
     run_python("-c", program)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import convpool
 from convpool.bench import networks
-from convpool.nn.freezing import freeze
+from convpool import freeze
 
 
 def conv_norm(inputs=3, outputs=8, *args, **options):

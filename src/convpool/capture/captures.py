@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.nn import Module
 
 from convpool.capture.lowering import Lowered, Store
@@ -41,7 +41,7 @@ class Capture(NamedTuple):
 class Capturer:
     """Captures the forwards of one accelerated model, whose graphs share one store."""
 
-    packs_weights = False  # if so, even a single layer gains from being captured
+    freezes = False  # if so, hooks are captured too, and even a single layer is worth capturing
 
     def __init__(self, algorithm: str | None = None) -> None:
         self.algorithm, self.store = algorithm, Store()
@@ -49,17 +49,14 @@ class Capturer:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.algorithm,)
 
-    def traces_hooks(self, is_root: bool) -> bool:
-        return False
-
     def capture(
         self, module: Module, args: Arguments, kwargs: Keywords, seen: Any, is_root: bool
     ) -> Capture:
         """Raises `Refusal`. `seen` is the module's own dict of the sizes that it has met."""
         return dynamo().capture(module, args, kwargs, seen, self.lower)
 
-    def lower(self, graph: fx.GraphModule) -> Lowered:
-        return Lowered(graph, self.store, algorithm=self.algorithm)
+    def lower(self, graph: fx.GraphModule, constants: dict[fx.Node, Tensor]) -> Lowered:
+        return Lowered(graph, self.store, constants, self.algorithm)
 
 
 def dynamo() -> Any:

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, strided
 from torch.nn import Module
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from convpool.capture.captures import (
     Arguments,
     Capture,
     CaptureError,
     Capturer,
+    Forward,
     Keywords,
     dynamo,
 )
-from convpool.capture.lowering import Lowered
+from convpool.internals import tree_map_only
 
 
 class FrozenCapturer(Capturer):
@@ -27,49 +27,57 @@ class FrozenCapturer(Capturer):
     keep their guards, and only the copy's own parameters and buffers are constant.
     """
 
-    packs_weights = True
+    freezes = True
 
     def __init__(self, model: Module) -> None:
         super().__init__()
         named = [*model.named_parameters(), *model.named_buffers()]
         self.own = {id(tensor): (name, tensor) for name, tensor in named}
         self.storages = {address(tensor) for _, tensor in named}  # which no result may share
-        self._copies = WeakTensorKeyDictionary()
-
-    def traces_hooks(self, is_root: bool) -> bool:
-        return True
+        self.stale: dict[int, str] = {}  # the storages, of those, whose updates are dropped
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # each after its original
 
     def capture(
         self, module: Module, args: Arguments, kwargs: Keywords, seen: Any, is_root: bool
     ) -> Capture:
-        lower = partial(self._lower, is_root)
-        return dynamo().capture_with_constants(module, args, kwargs, seen, lower, sealed=is_root)
+        written: list[fx.Node] = []  # the arguments that the forward overwrites
 
-    def _lower(self, sealed: bool, graph: fx.GraphModule, held: Any) -> Lowered:
+        def take_constants(graph: fx.GraphModule, held: Any) -> dict[fx.Node, Tensor]:
+            written.extend(held.overwritten - held.tensors.keys())
+            return self._take_constants(graph, held, is_root)
+
+        found = dynamo().capture(module, args, kwargs, seen, self.lower, take_constants, is_root)
+        return found._replace(run=partial(on_copies, found.run)) if is_root and written else found
+
+    def _take_constants(
+        self, graph: fx.GraphModule, held: Any, sealed: bool
+    ) -> dict[fx.Node, Tensor]:
+        tensors = {node: x for node, x in held.tensors.items() if sealed or id(x) in self.own}
         replaced = set(map(id, held.replaced))
-        for node, tensor in held.tensors.items():
-            is_changed = node in held.overwritten or id(tensor) in replaced
-            if is_changed and (sealed or id(tensor) in self.own) and _reaches_result(node):
+        for node, tensor in tensors.items():
+            if node in held.overwritten or id(tensor) in replaced:
                 name, _ = self.own.get(id(tensor), ("a tensor that the model reaches", None))
-                raise changing(name)
-        if sealed:
-            for node in held.overwritten:
+                if _reaches_result(node):
+                    raise changing(name)
+                self.stale[address(tensor)] = name
                 _work_on_copy(node)
-        constants = {
-            _as_attribute(graph, node, kept := self._keep(tensor)): kept
-            for node, tensor in held.tensors.items()
-            if sealed or (id(tensor) in self.own and node not in held.overwritten)
-        }
-        return Lowered(graph, self.store, constants)
+        kept = {node: self._keep(tensor) for node, tensor in tensors.items()}
+        constants = {_as_attribute(graph, node, tensor): tensor for node, tensor in kept.items()}
+        graph.recompile()
+        return constants
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """A tensor that the model reaches through a closure or a global was not copied with it."""
         if id(tensor) in self.own:
             return tensor
-        if tensor not in self._copies:
-            self._copies[tensor] = tensor.detach().clone()
-            self.storages.add(address(self._copies[tensor]))
-        return self._copies[tensor]
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor, (copy := tensor.detach().clone())
+            self.storages.add(address(copy))
+        return self._copies[id(tensor)][1]
+
+
+def on_copies(run: Forward, module: Module, args: Arguments, kwargs: Keywords) -> Any:
+    return run(module, *tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
 
 
 def changing(name: str) -> CaptureError:
@@ -78,7 +86,7 @@ def changing(name: str) -> CaptureError:
 
 def address(tensor: Tensor) -> int:
     """What a tensor has in common with its views."""
-    return tensor.untyped_storage()._cdata if not tensor.is_sparse else id(tensor)
+    return id(tensor.untyped_storage() if tensor.layout is strided else tensor)
 
 
 def _reaches_result(source: fx.Node) -> bool:

@@ -10,10 +10,13 @@ import gc
 import logging
 import random
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import starmap
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +52,9 @@ _SETTINGS = {
 }
 _LOGGERS = "torch._dynamo", "torch._subclasses", "torch._guards", "torch.fx"
 _ARGUMENTS = "args", "kwargs"
+_METHODS = FunctionType, property, staticmethod, classmethod
+
+Constants = dict[fx.Node, Tensor]
 
 
 class Held(NamedTuple):
@@ -78,112 +84,110 @@ def capture(
     args: Arguments,
     kwargs: Keywords,
     seen: dict[str, Any],
-    lower: Callable[[fx.GraphModule], Lowered],
+    lower: Callable[[fx.GraphModule, Constants], Lowered],
+    take_constants: Callable[[fx.GraphModule, Held], Constants] | None = None,
+    sealed: bool = False,
 ) -> Capture:
-    """A capture that holds until anything changes that the forward has read."""
-    return _Translation(module, args, kwargs, seen).finish(lower)
+    """A capture that holds until anything changes that the forward has read. Raises `Refusal`.
 
-
-def capture_with_constants(
-    module: Module,
-    args: Arguments,
-    kwargs: Keywords,
-    seen: dict[str, Any],
-    lower: Callable[[fx.GraphModule, Held], Lowered],
-    *,
-    sealed: bool,
-) -> Capture:
-    """`lower` may erase the placeholders of constants, which calls then do not fetch.
-
+    `take_constants` may erase placeholders, whose tensors a call then does not fetch.
     Nothing else can reach a `sealed` module. So only the arguments are guarded, and whatever its
     forward does to Python's objects is not repeated.
     """
-    return _Translation(module, args, kwargs, seen, sealed).finish(
-        lambda graph: lower(graph, _held(graph))
-    )
+    backend = _Backend(take_constants)
+    # Dynamo stores what the new bytecode needs among its globals, so each has its own.
+    scope = {"__builtins__": vars(builtins), "__name__": __name__, "_begin": _begin}
+    try:
+        with compile_lock, _quietly(), _own_sizes(seen), _translating(sealed):
+            code, holds = _translate(scope, (module, args, kwargs), backend, sealed)
+    except Exception as error:
+        raise backend.error or _refusal(error) from None
+    if not backend.graph:
+        return Capture(holds, FunctionType(code, scope), None)
+    # It takes the place of Dynamo's wrapper, whose time we can do without.
+    lowered = scope[backend.graph.meta["backend_id"]] = lower(backend.graph, backend.constants)
+    return Capture(holds, FunctionType(code, scope), lowered)
 
 
-class _Translation:
-    def __init__(
-        self,
-        module: Module,
-        args: Arguments,
-        kwargs: Keywords,
-        seen: dict[str, Any],
-        sealed: bool = False,
-    ) -> None:
-        self.module, self.seen, self.sealed = module, seen, sealed
-        self.locals = {"module": module, "args": args, "kwargs": kwargs}
-        # Dynamo stores what the new bytecode needs among its globals, so each has its own.
-        self.globals: dict[str, Any] = {"__builtins__": vars(builtins), "_begin": _begin}
-        self.globals["__name__"] = __name__
-        self.lowered: Lowered | None = None
-        self.graph_name = ""
-        self.interruption: Exception | None = None
+class _Backend:
+    """Receives the graph, while Dynamo can still tell where its inputs are from."""
 
-    def finish(self, lower: Callable[[fx.GraphModule], Lowered]) -> Capture:
-        self.lower = lower
-        try:
-            with compile_lock, _quietly(), _own_sizes(self.seen), _translating(self.sealed):
-                return self._translate()
-        except Exception as error:
-            failure = self.interruption or _refusal(error)
-        raise failure
+    def __init__(self, take_constants: Callable[[fx.GraphModule, Held], Constants] | None) -> None:
+        self.take_constants = take_constants
+        self.graph: fx.GraphModule | None = None
+        self.constants: Constants = {}
+        self.error: Exception | None = None  # as it was, before Dynamo wrapped it
 
-    def _translate(self) -> Capture:
-        code = _call.__code__
-        result = compile_frame(
-            code, self.globals, self.locals, vars(builtins), (), self._take, True, set()
-        )
-        output: Any = result.tracer_output.output_graph
-        sizes_hold = self.globals.pop("abbreviations").take_guard()
-        if self.sealed:
-            for guard in [guard for guard in output.guards if not _is_about_the_call(guard)]:
-                output.guards.inner.discard(guard)
-        guards_hold = result.build_guards(code).guard_manager.root.check
-        code_holds = None if self.sealed else _forwards_guard(self.module)
-        CleanupManager.count -= len(output.cleanups)  # these globals go with the capture
-        if self.lowered:
-            self.globals[self.graph_name] = self.lowered  # in place of Dynamo's wrapper
-        run = FunctionType(result.bytecode, self.globals)
-        return Capture(_all_hold(guards_hold, sizes_hold, code_holds), run, self.lowered)
-
-    def _take(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        """Dynamo would wrap what a backend raises, so it is kept to be raised as it is."""
+    def __call__(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         try:
             _check(graph)
-            self.graph_name, self.lowered = graph.meta["backend_id"], self.lower(graph)
+            if self.take_constants:
+                self.constants = self.take_constants(graph, _held(graph))
         except Exception as error:
-            self.interruption = error
+            self.error = error
             raise
-        return _replaced_later
+        self.graph = graph
+        return lambda *inputs: graph(*inputs)
 
 
-def _replaced_later(*inputs: Any) -> None:
-    raise AssertionError("the lowered graph should have taken this function's place")
+def _translate(
+    scope: dict[str, Any], call: tuple[Module, Arguments, Keywords], backend: Any, sealed: bool
+) -> tuple[CodeType, Forward]:
+    code = _call.__code__
+    given: dict[str, Any] = dict(zip(code.co_varnames, call, strict=True))
+    result = compile_frame(code, scope, given, vars(builtins), (), backend, True, set())
+    output: Any = result.tracer_output.output_graph
+    CleanupManager.count -= len(output.cleanups)  # these globals go with the capture
+    tests = [scope.pop("abbreviations").take_guard()]
+    if sealed:
+        for guard in [guard for guard in output.guards if not _is_about_the_call(guard)]:
+            output.guards.inner.discard(guard)
+    else:
+        tests.append(_methods_guard(call[0], set(output.tracing_context.traced_code)))
+    guards = result.build_guards(code)
+    tests = [guards.guard_manager.root.check, *filter(None, tests)]
+    scope["kept"] = _adopt_watched_objects(guards), guards.guard_manager
+    return result.bytecode, partial(_all_hold, tests)
 
 
-def _all_hold(guards_hold: Any, sizes_hold: Any, code_holds: Any) -> Forward:
-    def holds(module: Module, args: Arguments, kwargs: Keywords) -> bool:
-        scope = {"module": module, "args": args, "kwargs": kwargs}
-        return (
-            guards_hold(scope)
-            and (sizes_hold is None or sizes_hold(scope))
-            and (code_holds is None or code_holds())
-        )
+def _adopt_watched_objects(guards: Any) -> list[Any]:
+    """The objects that are guarded by their ids, which we keep so that no other can take one.
 
-    return holds
+    Dynamo waits for each to die, with a callback that would keep the whole capture until then.
+    """
+    waiting = list(weakref.finalize._registry.items())  # type: ignore[attr-defined]
+    return [
+        detached[0]
+        for finalizer, entry in waiting
+        if getattr(getattr(entry.func, "func", None), "__self__", None) is guards
+        and (detached := finalizer.detach())
+    ]
 
 
-def _forwards_guard(module: Module) -> Callable[[], bool]:
-    """Dynamo trusts a class to keep its forward, but `%autoreload` and patches replace it."""
-    kinds = {type(part) for part in module.modules()}
+def _all_hold(tests: list[Any], module: Module, args: Arguments, kwargs: Keywords) -> bool:
+    given = {"module": module, "args": args, "kwargs": kwargs}
+    return all(test(given) for test in tests)
 
-    def definitions() -> list[Any]:
-        return [getattr(kind.forward, "__code__", kind.forward) for kind in kinds]
 
-    known = definitions()
-    return lambda: definitions() == known
+def _methods_guard(module: Module, traced: set[CodeType]) -> Callable[[Any], bool]:
+    """Dynamo trusts a class to keep its methods, but `%autoreload` and patches replace them."""
+    parts = list(module.modules())
+    kinds = {type(each) for part in parts for each in (part, *vars(part).values())}
+    methods = {
+        (kind, name)
+        for kind in kinds
+        for base in kind.__mro__
+        if base is not Module
+        for name, member in vars(base).items()
+        if isinstance(member, _METHODS) and _code(kind, name) in traced
+    }
+    known = list(starmap(_code, methods))
+    return lambda _: list(starmap(_code, methods)) == known
+
+
+def _code(kind: type, name: str) -> CodeType | None:
+    method = getattr(kind, name, None)
+    return getattr(method.fget if type(method) is property else method, "__code__", None)
 
 
 def _is_about_the_call(guard: Any) -> bool:

@@ -4,45 +4,35 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch import Tensor, fx, nn
 from torch.nn import Module, Parameter
-from torch.nn.modules.module import _has_any_global_hook
-from torch.overrides import _get_current_function_mode
-from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves
 
+from convpool import internals
 from convpool.capture.captures import Arguments, Keywords
 from convpool.gpu.families import is_default
-from convpool.ops.autograd import is_transforming
 from convpool.ops.on_gpu import TRITON
+
+WATCHED = "a tracer or a mode is watching"
 
 
 def is_being_recorded() -> bool:
     """Whether a tool is making its own graph of the model, and so wants the original layers."""
-    return bool(torch.compiler.is_exporting() or _is_tracing() or get_eval_frame_callback())
+    return bool(
+        torch.compiler.is_exporting() or torch.jit.is_tracing() or internals.frame_compiler()
+    )
 
 
 def is_cpu_the_default_device() -> bool:
     """Whether the one mode is that of `torch.set_default_device("cpu")`, which changes nothing."""
-    if _len_torch_function_stack() != 1:
-        return False
-    mode = _get_current_function_mode()
-    return type(mode) is DeviceContext and mode.device.type == "cpu"
-
-
-def in_the_process() -> str:
-    if _has_any_global_hook():
-        return "a global hook is registered"
-    has_mode = _len_torch_function_stack() and not is_cpu_the_default_device()
-    if has_mode or _len_torch_dispatch_stack() or is_transforming():
-        return "a tracer or a mode is watching"
-    return ""
+    modes = internals.function_modes()
+    is_device = [type(mode).__module__ for mode in modes] == ["torch.utils._device"]
+    return is_device and modes[0].device.type == "cpu"
 
 
 def in_the_call(module: Module, args: Arguments, kwargs: Keywords, algorithm: str | None) -> str:
-    for value in tree_leaves((args, kwargs)):
+    for value in _flattened((args, kwargs)):
+        if isinstance(value, fx.Proxy):
+            return WATCHED
         if not isinstance(value, Tensor):
             continue
         if type(value) not in (Tensor, Parameter):
@@ -52,6 +42,14 @@ def in_the_call(module: Module, args: Arguments, kwargs: Keywords, algorithm: st
         if value.is_cuda and not _fuses_on_cuda(module, algorithm):
             return "on CUDA, fusing needs algorithm='triton'"
     return ""
+
+
+def _flattened(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _flattened(each)
+    else:
+        yield value
 
 
 def _fuses_on_cuda(module: Module, algorithm: str | None) -> bool:

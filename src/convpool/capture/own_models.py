@@ -32,7 +32,7 @@ class _LayerCapturer(Capturer):
             return [x.shape[1:], x.dtype, x.device, *modes]
 
         graph, places = _record(module, args[0])
-        lowered, known = self.lower(graph), circumstances(args[0])
+        lowered, known = self.lower(graph, {}), circumstances(args[0])
         return Capture(
             lambda _, args, __: circumstances(args[0]) == known,
             lambda _, args, __: lowered(args[0], *[home[name] for home, name in places])[0],

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import is_grad_enabled
-from torch._C._autograd import _top_saved_tensors_default_hooks
+
+from convpool.internals import saved_tensor_hooks
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ _second_runs: WeakKeyDictionary[Any, Iterator[tuple[object, Any]]] = WeakKeyDict
 
 def repeatably(chooser: object, choose: Callable[..., T], *arguments: Any) -> T:
     """`choose(*arguments)`, or while a checkpoint recomputes, what `chooser` chose before."""
-    hooks = _top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks(False)
     if not hooks or not is_grad_enabled():
         return choose(*arguments)
     pack = inspect.unwrap(hooks[0])

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import Module
-from torch.overrides import _pop_mode_temporarily
 
+from convpool import internals
 from convpool.capture import obstacles
 from convpool.capture.captures import Arguments, Capture, Capturer, Forward, Keywords, Refusal
 from convpool.capture.recomputing import repeatably
@@ -78,13 +78,15 @@ class Runner:
 
     def _choose(self, module: Module, args: Arguments, kwargs: Keywords) -> Way:
         if obstacles.is_being_recorded():
-            return Way(_run_original, reason="a tracer is watching")
-        if reason := obstacles.in_the_process():
-            return Way(self._run_twin, reason=reason)
-        if not obstacles.is_cpu_the_default_device():
+            return Way(_run_original, reason=obstacles.WATCHED)
+        if internals.has_global_hook():
+            return Way(self._run_twin, reason="a global hook is registered")
+        if not internals.is_watched():
             return self._find(module, args, kwargs)
-        with _pop_mode_temporarily():
-            way = self._find(module, args, kwargs)
+        if not obstacles.is_cpu_the_default_device():
+            return Way(self._run_twin, reason=obstacles.WATCHED)
+        with internals.without_innermost_mode():
+            way = self._choose(module, args, kwargs)
         return way._replace(run=partial(_run_without_mode, way.run)) if way.capture else way
 
     def _find(self, module: Module, args: Arguments, kwargs: Keywords) -> Way:
@@ -93,7 +95,7 @@ class Runner:
             return way
         if not self._is_worth_capturing(module):
             return Way(self._run_twin)
-        if not self.capturer.traces_hooks(self.is_root):
+        if not self.capturer.freezes:
             for name, reason in obstacles.hooked(module):
                 return self._in_python(module, args, kwargs, f"{name} {reason}")
         kind = _kind_of_call(module, args, kwargs)
@@ -146,7 +148,7 @@ class Runner:
 
     def _is_worth_capturing(self, module: Module) -> bool:
         if is_layer(module) and obstacles.is_stock(module):
-            return self.capturer.packs_weights and (self.is_root or _has_weights(module))
+            return self.capturer.freezes and (self.is_root or _has_weights(module))
         return self.is_root or _has_work(module)
 
     def _in_python(self, module: Module, args: Arguments, kwargs: Keywords, reason: str) -> Way:
@@ -187,7 +189,7 @@ def _run_original(module: Module, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _run_without_mode(run: Forward, *call: Any) -> Any:
-    with _pop_mode_temporarily():
+    with internals.without_innermost_mode():
         return run(*call)
 
 

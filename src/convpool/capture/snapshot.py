@@ -11,15 +11,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from convpool.capture import obstacles
 from convpool.capture.captures import BRANCHES, Arguments, CaptureError, Keywords
-from convpool.capture.constants import FrozenCapturer, address, changing
+from convpool.capture.constants import FrozenCapturer, address, changing, on_copies
 from convpool.capture.lowering import Part
 from convpool.capture.report import contents, operator_name, report
 from convpool.capture.runner import Runner
 from convpool.capture.twins import original
+from convpool.internals import tree_leaves, tree_map_only, version
 
 _PLAIN = type(None), Number, str, Enum, torch.dtype, torch.device
 
@@ -116,7 +116,7 @@ class _Copy:
         is_plain = type(model).__call__ is nn.Module.__call__ and "forward" not in vars(model)
         self.root = model if is_plain and not obstacles.in_calling(model) else _Caller(model)
         self._buffers = [
-            (f"{path}.{name}".lstrip("."), module._buffers, name, buffer, buffer._version)
+            (f"{path}.{name}".lstrip("."), module._buffers, name, buffer, version(buffer))
             for path, module in model.named_modules()
             for name, buffer in module._buffers.items()
             if buffer is not None
@@ -131,10 +131,9 @@ class _Copy:
         if way.capture:
             result = way.run(self.root, args, kwargs)
         else:
-            args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-            result = way.run(self.root, args, kwargs)
+            result = on_copies(way.run, self.root, args, kwargs)
             self._check_buffers()
-        if obstacles.is_being_recorded() or obstacles.in_the_process():
+        if way.reason == obstacles.WATCHED:
             return result  # such tensors may have no storage to compare
         return self._unshared(result, given)
 
@@ -144,7 +143,9 @@ class _Copy:
         def is_shared(value: Any) -> bool:
             if not isinstance(value, Tensor):
                 return False
-            return (place := address(value)) in inputs or place in self.capturer.storages
+            if (place := address(value)) in self.capturer.stale:
+                raise changing(self.capturer.stale[place])
+            return place in inputs or place in self.capturer.storages
 
         if isinstance(result, Tensor):
             return result.clone() if is_shared(result) else result
@@ -158,9 +159,8 @@ class _Copy:
         return result
 
     def _check_buffers(self) -> None:
-        for path, buffers, name, buffer, version in self._buffers:
-            now = buffers.get(name)
-            if now is not buffer or now._version != version:
+        for path, buffers, name, buffer, first_version in self._buffers:
+            if buffers.get(name) is not buffer or version(buffer) != first_version:
                 raise changing(path)
 
     def is_whole(self) -> bool:
@@ -172,7 +172,8 @@ class _Copy:
             if str(refusal) == BRANCHES and not self.runner.has_captured():
                 raise CaptureError(
                     f"cannot freeze {type(self.model).__name__}: what it does depends on the "
-                    f"values in a tensor, at {refusal.place}\nIt has no layers to freeze one by one."
+                    f"values in a tensor, at {refusal.place}\n"
+                    "It has no layers to freeze one by one."
                 )
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from convpool.internals import tree_leaves
 from convpool.capture import Snapshot
 from convpool.capture.twins import original
+from convpool.internals import tree_leaves
 
 
 def plain(module: nn.Module) -> nn.Module:
