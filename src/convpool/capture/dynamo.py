@@ -13,7 +13,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import starmap
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -104,8 +103,10 @@ def capture(
         raise backend.error or _refusal(error) from None
     if not backend.graph:
         return Capture(holds, FunctionType(code, scope), None)
-    # It takes the place of Dynamo's wrapper, whose time we can do without.
-    lowered = scope[backend.graph.meta["backend_id"]] = lower(backend.graph, backend.constants)
+    lowered = lower(backend.graph, backend.constants)
+    # It takes the place of Dynamo's wrapper, in a copy: the guards hold these globals out of the
+    # garbage collector's sight, so nothing in them may lead back to the guards.
+    scope = scope | {backend.graph.meta["backend_id"]: lowered}
     return Capture(holds, FunctionType(code, scope), lowered)
 
 
@@ -135,7 +136,8 @@ def _translate(
 ) -> tuple[CodeType, Forward]:
     code = _call.__code__
     given: dict[str, Any] = dict(zip(code.co_varnames, call, strict=True))
-    result = compile_frame(code, scope, given, vars(builtins), (), backend, True, set())
+    closure: Any = ()
+    result = compile_frame(code, scope, given, vars(builtins), closure, backend, True, set())
     output: Any = result.tracer_output.output_graph
     CleanupManager.count -= len(output.cleanups)  # these globals go with the capture
     tests = [scope.pop("abbreviations").take_guard()]
@@ -146,8 +148,7 @@ def _translate(
         tests.append(_methods_guard(call[0], set(output.tracing_context.traced_code)))
     guards = result.build_guards(code)
     tests = [guards.guard_manager.root.check, *filter(None, tests)]
-    scope["kept"] = _adopt_watched_objects(guards), guards.guard_manager
-    return result.bytecode, partial(_all_hold, tests)
+    return result.bytecode, _Guards(tests, [guards.guard_manager, *_adopt_watched_objects(guards)])
 
 
 def _adopt_watched_objects(guards: Any) -> list[Any]:
@@ -164,9 +165,13 @@ def _adopt_watched_objects(guards: Any) -> list[Any]:
     ]
 
 
-def _all_hold(tests: list[Any], module: Module, args: Arguments, kwargs: Keywords) -> bool:
-    given = {"module": module, "args": args, "kwargs": kwargs}
-    return all(test(given) for test in tests)
+class _Guards(NamedTuple):
+    tests: list[Callable[[dict[str, Any]], bool]]
+    kept: list[Any]  # what the tests need alive
+
+    def __call__(self, module: Module, args: Arguments, kwargs: Keywords) -> bool:
+        given = {"module": module, "args": args, "kwargs": kwargs}
+        return all(test(given) for test in self.tests)
 
 
 def _methods_guard(module: Module, traced: set[CodeType]) -> Callable[[Any], bool]:
@@ -228,7 +233,7 @@ def _held(graph: fx.GraphModule) -> Held:
 
 
 def _replaced_tensors() -> Iterator[Tensor]:
-    effects = InstructionTranslator.current_tx().output.side_effects
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
     objects = {id(each): each for each in effects.keepalive}
     for identity, variable in effects.id_to_variable.items():
         if type(before := objects.get(identity)) is dict and effects.is_modified(variable):

@@ -25,7 +25,8 @@ def describe(model: Module) -> str:
 def report(module: Module, runner: Runner | None, path: str, show: ShowPart) -> Iterator[str]:
     """A line for the module, and below it those of its parts or of its submodules."""
     if isinstance(module, Twin):
-        module, runner = module._original, module._runner
+        runner = module._runner
+        module = module._original
     kind, way = type(module).__name__, runner.latest if runner else None
     title = f"{path} ({kind})" if path else kind
     own = "its forward has been replaced" if "forward" in vars(module) else ""

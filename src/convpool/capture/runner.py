@@ -200,7 +200,7 @@ def _run_in_turn(pieces: Any, module: Module, args: Arguments, kwargs: Keywords)
     return value
 
 
-def _kind_of_call(module: Module, args: Arguments, kwargs: Keywords) -> Hashable:
+def _kind_of_call(module: Module, args: Arguments, kwargs: Keywords) -> Any:
     """If one call could not be captured, neither will those be that are of its kind."""
     values = tuple(
         (value.dim(), value.dtype) if isinstance(value, Tensor) else _kind_of_value(value)
@@ -211,7 +211,7 @@ def _kind_of_call(module: Module, args: Arguments, kwargs: Keywords) -> Hashable
     return type(module), children, flags, torch.is_grad_enabled(), tuple(kwargs), values
 
 
-def _kind_of_value(value: Any) -> Hashable:
+def _kind_of_value(value: Any) -> Any:
     return value if type(value) is bool else type(value)
 
 
