@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import convpool
-from convpool.bench import networks
 from convpool import freeze
+from convpool.bench import networks
 
 
 def conv_norm(inputs=3, outputs=8, *args, **options):

@@ -36,7 +36,15 @@ from torch._guards import CompileContext, GuardSource, compile_context
 from torch._ops import HigherOrderOperator
 from torch.nn import Module
 
-from convpool.capture.captures import BRANCHES, Arguments, Capture, Forward, Keywords, Refusal
+from convpool.capture.captures import (
+    BRANCHES,
+    Arguments,
+    Capture,
+    CaptureError,
+    Forward,
+    Keywords,
+    Refusal,
+)
 from convpool.capture.lowering import Lowered
 from convpool.capture.symbols import Abbreviations
 from convpool.ops.dispatch import OPERATORS
@@ -124,7 +132,7 @@ class _Backend:
             _check(graph)
             if self.take_constants:
                 self.constants = self.take_constants(graph, _held(graph))
-        except Exception as error:
+        except (Refusal, CaptureError) as error:
             self.error = error
             raise
         self.graph = graph

@@ -7,7 +7,7 @@ is a layer's mode or a batch norm's momentum, and each layer's forward can be ru
 import copy
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, is_grad_enabled, nn
 
 from convpool.capture.captures import Arguments, Capture, Capturer, Keywords, Refusal
 from convpool.capture.runner import Runner
@@ -29,7 +29,7 @@ class _LayerCapturer(Capturer):
 
         def circumstances(x: Tensor) -> list[Any]:
             modes = [(state["training"], state.get("momentum")) for state in states]
-            return [x.shape[1:], x.dtype, x.device, *modes]
+            return [x.shape[1:], x.dtype, x.device, is_grad_enabled(), *modes]
 
         graph, places = _record(module, args[0])
         lowered, known = self.lower(graph, {}), circumstances(args[0])
