@@ -192,6 +192,8 @@ class Importer:
     def _view(self, operator: Any, arguments: Any, keywords: Any) -> Any:
         cell, views = self.meaning(arguments[0])
         result = operator(*arguments, **keywords)
+        if operator.overloadpacket is aten.detach and cell.node is None:  # as `empty` ends with
+            return self._note(result, Meaning(cell))
         for index, tensor in enumerate(result) if isinstance(result, list) else [(None, result)]:
             require(tensor.dtype == torch.float32 and tensor.numel(), "it is empty, or not float32")
             self._note(
