@@ -287,7 +287,8 @@ def test_layers_are_swapped_where_nothing_is_captured():
         return s.pool(s.a(x)) if x.sum() > 0 else x
 
     fast = agree(Net(forward, a=conv(), pool=nn.MaxPool2d(2)), image() + 1)
-    assert type(fast(image() + 1).grad_fn).__module__.startswith(("convpool", "torch.autograd"))
+    ours = convpool.max_pool2d(image().requires_grad_(), 2).grad_fn
+    assert type(fast(image() + 1).grad_fn) is type(ours)
     assert convpool.describe(fast).splitlines() == [
         "Net: not captured, because it branches on the values in a tensor",
         "  a (Conv2d): convpool's layer",

@@ -13,6 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -173,7 +174,8 @@ def _adopt_watched_objects(guards: Any) -> list[Any]:
     ]
 
 
-class _Guards(NamedTuple):
+@dataclass
+class _Guards:
     tests: list[Callable[[dict[str, Any]], bool]]
     kept: list[Any]  # what the tests need alive
 
@@ -210,6 +212,8 @@ def _is_about_the_call(guard: Any) -> bool:
 
 
 def _check(graph: fx.GraphModule) -> None:
+    if InstructionTranslator.current_tx().output.random_calls:  # each would become a float64 tensor
+        raise Refusal("it draws numbers from Python's random")
     for node in graph.graph.nodes:
         if isinstance(node.target, HigherOrderOperator):  # what it calls would not be fused
             raise Refusal(f"it hands a function to {node.target.name()}")
