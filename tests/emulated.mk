@@ -24,10 +24,11 @@ write_launcher = printf '%s\n' '$(SHEBANG)' 'exec $(1) -0 "$$0" $(2) "$$@"' > $@
 SHEBANG := \#!/bin/sh
 
 # Nehalem, of 2008, has SSE 4.2 but no AVX or FMA. It runs the ordinary environment's packages.
+# A choice of OpenBLAS's kernels that was made for the host must not reach it.
 $(EMULATED)/no-avx/bin/emulated-python: $(INSTALLED)
 	mkdir -p $(@D)
 	ln -sf $(abspath $(VENV)/pyvenv.cfg $(VENV)/lib) $(EMULATED)/no-avx
-	$(call write_launcher,qemu-x86_64 -cpu Nehalem,$(abspath $(BIN)/python))
+	$(call write_launcher,qemu-x86_64 -cpu Nehalem -U OPENBLAS_CORETYPE,$(abspath $(BIN)/python))
 
 # Neoverse N1 is the core of Graviton 2 and Ampere Altra. PyTorch and LLVM look the processor up in
 # /proc and /sys, and PyTorch crashes on the host's answers, so the guest gets files of its own.
