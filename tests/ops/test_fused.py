@@ -6,8 +6,6 @@ import random
 
 import pytest
 import torch
-from torch.nn import functional as F
-
 from convpool.cpu.network import fusion
 from convpool.geometry.network import (
     ACTIVATIONS,
@@ -24,6 +22,7 @@ from convpool.geometry.network import (
 )
 from convpool.ops.fused import Frozen, Fused
 from convpool.ops.fused.interpreter import interpret
+from torch.nn import functional as F
 
 FUNCTIONS = {
     "relu": F.relu,

@@ -115,11 +115,11 @@ class Array:
             for lane in range(width):
                 first.shift(lane * stride)._store(value.lane(lane))
 
-    def prefetch(self, ahead: int = 0) -> None:
-        """Start fetching what lies so many bytes ahead. A hint: any address is harmless."""
+    def prefetch(self, ahead: int = 0, level: int = 1) -> None:
+        """Start fetching what lies so many bytes ahead, into a level of cache. A harmless hint."""
         pointer = self.shift(ahead // self.dtype.itemsize).pointer
         listing.get().declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
-        statement(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+        statement(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {4 - level}, i32 1)")
 
     def _locate(self, key: Key) -> tuple[Array, Lanes, Number]:
         """The first element that `key` names, the lanes that it takes, and their stride."""

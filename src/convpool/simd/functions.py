@@ -1,6 +1,5 @@
 """Exponentials and their kin, on vectors of float32. Each is within about 5e-7 of the truth."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -18,11 +17,9 @@ def clamp(x: Value, low: Number, high: Number) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[Number]) -> Value:
-    """Lowest power first, by Estrin's scheme: unlike Horner's, its steps can overlap."""
-    if len(coefficients) == 1:
-        return like(x, coefficients[0])
-    pairs = itertools.zip_longest(coefficients[::2], coefficients[1::2])
-    return _polynomial(x * x, [low if high is None else fma(x, high, low) for low, high in pairs])
+    """Lowest power first, by Horner's scheme."""
+    low, *higher = coefficients
+    return fma(_polynomial(x, higher), x, low) if higher else like(x, low)
 
 
 def _reduce(x: Value, scale: float) -> tuple[Value, Value, Value]:
@@ -31,8 +28,7 @@ def _reduce(x: Value, scale: float) -> tuple[Value, Value, Value]:
     # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the last bits as an exponent.
     magic, step = 1.5 * 2**23 + 127, math.log(2) / scale
     shifted = fma(x, 1 / step, magic)
-    n, rounded_step = shifted - magic, float(np.float32(step))
-    r = fma(n, rounded_step - step, fma(n, -rounded_step, x))
+    r = fma(shifted - magic, -step, x)
     power = (shifted.reinterpret(np.dtype(np.int32)) << 23).reinterpret(x.type.dtype)
     return power, r, _polynomial(r, [c * scale ** (k + 1) for k, c in enumerate(EXP_SERIES)])
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from convpool.simd.machine import host
 from convpool.simd.runtime import ABSOLUTE, ALARM, FIRST_ARGUMENT, MOST_COUNTERS, SCRATCH, Program
-from convpool.simd.tape import PRIVATE, SHARED, Block, Stage, Step, assemble
+from convpool.simd.tape import Block, Stage, Step, assemble
 from convpool.simd.values import INT
-from convpool.simd.views import CACHE_LINE, Buffer, Counter, Moving, View
+from convpool.simd.views import CACHE_LINE, PRIVATE, SHARED, Buffer, Counter, Moving, View
 
 T = TypeVar("T")
 

@@ -10,9 +10,7 @@ from convpool.simd.compiler import Code
 from convpool.simd.runtime import SCRATCH, Program
 from convpool.simd.scratch import PAGE
 from convpool.simd.values import INT
-from convpool.simd.views import Buffer, Moving, View, round_up
-
-PRIVATE, SHARED = -1, -2  # the parts of SCRATCH: each worker's own, and then what they share
+from convpool.simd.views import PRIVATE, SHARED, Buffer, Moving, View, round_up
 
 
 @dataclass

@@ -12,6 +12,7 @@ import numpy as np
 from convpool.simd.runtime import ABSOLUTE, FIRST_ARGUMENT
 
 CACHE_LINE = 64
+PRIVATE, SHARED = -1, -2  # the parts of scratch: each worker's own, and then what they share
 
 
 class Counter(NamedTuple):
@@ -87,6 +88,10 @@ class Buffer:
     @property
     def is_table(self) -> bool:
         return self.region == ABSOLUTE
+
+    @property
+    def is_private(self) -> bool:
+        return self.region == PRIVATE
 
     @property
     def is_argument(self) -> bool:

@@ -7,7 +7,9 @@ from convpool.cpu.conv.problem import Problem
 from convpool.cpu.conv.weights import is_used_once, pack, panels_of, prepare
 from convpool.cpu.tiles.axes import ceil_div, full_width
 from convpool.cpu.tiles.elementwise import apply, number
-from convpool.cpu.tiles.product import multiply, panel_width
+from convpool.cpu.tiles.multiplying import Product
+from convpool.cpu.tiles.prefetching import expecting
+from convpool.cpu.tiles.product import panel_width
 from convpool.cpu.tiles.staging import is_fit, staged_input, staged_output
 from convpool.cpu.tiles.stencil import slide
 from convpool.cpu.tiles.tiling import Shrink, Sizes, is_balanced, shrink
@@ -32,7 +34,8 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
             start = bias and staged_input(bias[part], lanes, whole)
             with staged_output(y[part], lanes, _needs_whole_vectors(y, lanes)) as target:
                 taps = _tile_of(weights, part, lanes, phased)
-                _convolve_tile(problem, tile, target, source, taps, start, lanes)
+                with expecting(*problem.upcoming(part, size, weights)):
+                    _convolve_tile(problem, tile, target, source, taps, start, lanes)
             problem.epilogue.follow(part)
 
 
@@ -68,11 +71,12 @@ def _convolve_tile(
     start: View | None,
     lanes: str,
 ) -> None:
+    finish = problem.epilogue.in_registers
     every = [sweep.phases[: target.shape[axis]] for axis, sweep in problem.sweeps.items()]
     if not all(phase.taps for phases in every for phase in phases):
         # A stride longer than the kernel leaves cells that no window covers.
         bias = start.crop(target.shape) if start else number(0, target.dtype)
-        apply(problem.epilogue.in_registers, target, bias)
+        apply(finish, target, bias)
     working = ([(i, phase) for i, phase in enumerate(phases) if phase.taps] for phases in every)
     for phases in itertools.product(*working):
         out, taps = target, weights
@@ -84,17 +88,10 @@ def _convolve_tile(
         windows = problem.windows(source, both, out.shape, lanes)
 
         if cost.uses_stencil(problem.w, lanes):
-            slide(out, windows, taps, lanes, start, problem.epilogue.in_registers)
+            slide(out, windows, taps, lanes, start, finish)
         else:
-            multiply(
-                out,
-                windows,
-                taps,
-                lanes,
-                start,
-                real=problem.real_cells(tile, both, lanes),
-                finish=problem.epilogue.in_registers,
-            )
+            real = problem.real_cells(tile, both, lanes)
+            Product(out, windows, taps, start, finish, real=real).record(lanes)
 
 
 def _tile_size(problem: Problem, lanes: str) -> Sizes:

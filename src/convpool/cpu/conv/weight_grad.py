@@ -10,7 +10,7 @@ from convpool.cpu.conv.problem import Problem
 from convpool.cpu.conv.weight_sums import WeightSums
 from convpool.cpu.conv.weights import pack
 from convpool.cpu.tiles.axes import full_width
-from convpool.cpu.tiles.product import each_panel, multiply
+from convpool.cpu.tiles.multiplying import Product, each_panel
 from convpool.cpu.tiles.staging import is_fit, staged_input
 from convpool.cpu.tiles.stencil import slide_over_gradient
 from convpool.cpu.tiles.sums import total
@@ -52,9 +52,8 @@ class _DirectSums(WeightSums):
         if cost.uses_stencil(problem.w, lanes):
             slide_over_gradient(sums, windows, dy, lanes)
         else:
-            multiply(
-                sums, windows, dy, lanes, add=True, real=problem.real_cells(tile, phases, lanes)
-            )
+            real = problem.real_cells(tile, phases, lanes)
+            Product(sums, windows, dy, add=True, real=real).record(lanes)
 
     def _gradient_tile(self, tile: Tile) -> View:
         """Here dy has the part that the weights have in the forward pass, and is packed alike."""

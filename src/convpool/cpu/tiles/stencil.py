@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from convpool.cpu.tiles.axes import even_share, fitting_width, full_width
 from convpool.cpu.tiles.elementwise import Function, identity
-from convpool.cpu.tiles.product import whole_vectors
+from convpool.cpu.tiles.multiplying import whole_vectors
 from convpool.simd import (
     Array,
     Lanes,

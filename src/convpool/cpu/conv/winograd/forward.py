@@ -12,6 +12,7 @@ from convpool.cpu.conv.winograd.guard import PatchGuard, find_gains
 from convpool.cpu.conv.winograd.patches import (
     CHAIN,
     POINTS,
+    by_point,
     count_patches,
     patch_shape,
     patches_of,
@@ -22,7 +23,9 @@ from convpool.cpu.conv.winograd.patches import (
 from convpool.cpu.tiles.axes import full_width
 from convpool.cpu.tiles.copying import copy
 from convpool.cpu.tiles.elementwise import Function
-from convpool.cpu.tiles.product import multiply, panel_width
+from convpool.cpu.tiles.multiplying import Product
+from convpool.cpu.tiles.prefetching import expecting
+from convpool.cpu.tiles.product import panel_width
 from convpool.cpu.tiles.staging import is_fit, scratch_like, staged_input
 from convpool.cpu.tiles.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.simd import Tile, View, only_if, recorder, round_up, runs, tiles
@@ -61,7 +64,8 @@ def convolve(problem: Problem, bias: View | None) -> None:
         staged = target.shape != y[tile].shape or not is_fit(target, "k", whole=True)
         if staged:
             target = scratch_like(target, "k", whole=True)
-        products = _multiply(points, weights.points, tile)
+        with expecting(*problem.upcoming(tile, size, shared.points if shared else w)):
+            products = _multiply(points, weights.points, tile)
         transforms.transform(transforms.outputs, patches_of(target), products, "hwk", start, finish)
         _redo_directly(target, source, weights.plain, start, flags, finish)
         if staged:
@@ -88,9 +92,7 @@ def _multiply(points: View, weights: View, tile: Tile) -> View:
     """At each of the 36 points, sum over the input channels."""
     k = round_up(tile["k"].size, full_width(points))
     products = recorder().allocate(points.dtype, {"g": 1, **POINTS, **patch_shape(tile), "k": k})
-    for point in tiles({axis: runs(6, 1) for axis in POINTS}):
-        place = {axis: span.start for axis, span in point.items()}
-        multiply(products.at(**place), points.at(**place), weights.at(**place), "k", chain=CHAIN)
+    Product(*map(by_point, (products, points, weights)), chain=CHAIN).record("k")
     return products
 
 
@@ -103,7 +105,7 @@ def _redo_directly(
     ):
         place = {axis: span.start // span.size for axis, span in patch.items()}
         with only_if(flags.at(**place)):
-            multiply(target[patch], windows[patch], w, "k", start, finish=finish)
+            Product(target[patch], windows[patch], w, start, finish).record("k")
 
 
 def _tile_size(problem: Problem) -> Sizes:

@@ -55,6 +55,11 @@ def patch_shape(tile: Tile) -> Sizes:
     return {"n": tile["n"].size, **{axis: ceil_div(tile[axis].size, 4) for axis in "hw"}}
 
 
+def by_point(view: View) -> View:
+    """Each of the 36 points has a product of its own, as each group of a convolution has."""
+    return view.rename("gj", "Gg")
+
+
 def patches_of(outputs: View) -> View:
     return outputs.split("h", "i", 4).split("w", "j", 4)
 

@@ -11,6 +11,7 @@ from convpool.cpu.conv.winograd.guard import flag_doubtful_taps
 from convpool.cpu.conv.winograd.patches import (
     CHAIN,
     POINTS,
+    by_point,
     patch_shape,
     patches_of,
     pixel_tile,
@@ -18,11 +19,11 @@ from convpool.cpu.conv.winograd.patches import (
     whole_patches,
 )
 from convpool.cpu.tiles.copying import copy
-from convpool.cpu.tiles.product import each_panel, multiply
+from convpool.cpu.tiles.multiplying import Product, each_panel
 from convpool.cpu.tiles.staging import clear_once, is_fit, scratch_like
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.tiling import Sizes
-from convpool.simd import Tile, View, recorder, runs, tiles
+from convpool.simd import Tile, View, recorder
 
 # Beyond the second-level cache, since smaller blocks would transform each pixel more often.
 SUMS_BUDGET = 3 << 20
@@ -48,10 +49,7 @@ class _WinogradSums(WeightSums):
         gradients = allocate_panels(dy, {**POINTS, **patch_shape(tile)})
         for panel, target in each_panel(gradients, dy.shape["k"], gradients.shape["k"]):
             transforms.transform(transforms.output_gradients, target, patches_of(dy[panel]), "hwk")
-        for point in tiles({axis: runs(6, 1) for axis in POINTS}):
-            place = {axis: span.start for axis, span in point.items()}
-            out, a, b = (view.at(**place) for view in (sums, points, gradients))
-            multiply(out, a, b, "k", add=True, chain=CHAIN)
+        Product(*map(by_point, (sums, points, gradients)), add=True, chain=CHAIN).record("k")
 
     def _gradient_tile(self, tile: Tile) -> View:
         """dy in whole patches and whole vectors, filled up with zeros."""
