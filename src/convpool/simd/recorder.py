@@ -186,8 +186,9 @@ class Recorder:
                 preparation._keeps_shared = True
                 made = make()
                 preparation.program()()
-            self._prepared[key] = made
-        return self._prepared[key]  # type: ignore[no-any-return]
+            # The table is kept too, or another might come to have its address.
+            self._prepared[key] = made, source.buffer.owner
+        return self._prepared[key][0]  # type: ignore[no-any-return]
 
 
 def _length(shape: Mapping[str, int], strides: Mapping[str, int]) -> int:

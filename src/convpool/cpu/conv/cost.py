@@ -30,6 +30,11 @@ def uses_stencil(w: View, lanes: str) -> bool:
     return lanes == "g" or (lanes == "w" and w.shape["k"] == 1)
 
 
+def slides_channels(w: View, y: View) -> bool:
+    """So it is with just one vector of them, since a product would load an input for each sum."""
+    return y.shape["k"] == full_width(y) and w.shape["j"] >= 3 and y.shape["w"] >= 7
+
+
 def unfolds_columns(w: View, columns: Sweep, lanes: str) -> bool:
     """Whether to gather a strided row once for each tap, in place of once for each panel."""
     return lanes == "w" and columns.stride > 1 and w.shape["k"] >= 4
@@ -94,6 +99,8 @@ def _cycles_per_fma(w: View, y: View, columns: Sweep, lanes: str, weight_grad: b
         reuse = max(w.shape["i" if lanes == "w" else "j"] / columns.stride, 1)
         return max(1, load / reuse + 0.25) / 2
 
+    if lanes == "k" and not weight_grad and slides_channels(w, y):
+        return 0.5
     machine, k = recorder().machine, y.shape["k"]
     if lanes == "k":
         across = block_columns(machine, ceil_div(k, full_width(y)), b_is_vector=True)

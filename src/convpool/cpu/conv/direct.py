@@ -10,8 +10,8 @@ from convpool.cpu.tiles.elementwise import apply, number
 from convpool.cpu.tiles.multiplying import Product
 from convpool.cpu.tiles.prefetching import expecting
 from convpool.cpu.tiles.product import panel_width
+from convpool.cpu.tiles.sliding import slide
 from convpool.cpu.tiles.staging import is_fit, staged_input, staged_output
-from convpool.cpu.tiles.stencil import slide
 from convpool.cpu.tiles.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.simd import Span, Tile, View, recorder, round_up, runs, tiles
 
@@ -89,6 +89,8 @@ def _convolve_tile(
 
         if cost.uses_stencil(problem.w, lanes):
             slide(out, windows, taps, lanes, start, finish)
+        elif lanes == "k" and cost.slides_channels(taps, out):
+            slide(out, windows, taps.at(p=0), lanes, start, finish)
         else:
             real = problem.real_cells(tile, both, lanes)
             Product(out, windows, taps, start, finish, real=real).record(lanes)
@@ -113,7 +115,9 @@ def _tile_size(problem: Problem, lanes: str) -> Sizes:
     # With more weights than pixels, it is the weights that should pass through the cache once.
     heavy = extent["g"] == 1 and weight_bytes(extent) >= problem.input_bytes(extent)
     if lanes == "k" and heavy and extent["k"] >= panel * recorder().workers:
-        return shrink(extent, [channels], weights_fit)
+        tile = shrink(extent, [channels], weights_fit)
+        # An odd number of panels is shared out by cutting the pixels too.
+        return shrink(tile, problem.pixel_shrinks(lanes), lambda tile: is_balanced(extent, tile))
 
     def is_good(tile: Sizes) -> bool:
         scratch = problem.input_bytes(tile) + staged * problem.output_bytes({**tile, "k": at_once})

@@ -11,8 +11,8 @@ from convpool.cpu.conv.weight_sums import WeightSums
 from convpool.cpu.conv.weights import pack
 from convpool.cpu.tiles.axes import full_width
 from convpool.cpu.tiles.multiplying import Product, each_panel
+from convpool.cpu.tiles.sliding import slide_over_gradient
 from convpool.cpu.tiles.staging import is_fit, staged_input
-from convpool.cpu.tiles.stencil import slide_over_gradient
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.tiling import Sizes, is_balanced, shrink
 from convpool.simd import Tile, View, recorder

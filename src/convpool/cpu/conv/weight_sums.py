@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from convpool.cpu.conv.problem import Problem
 from convpool.cpu.tiles.axes import ceil_div, full_width
 from convpool.cpu.tiles.elementwise import fill
+from convpool.cpu.tiles.prefetching import expecting
 from convpool.cpu.tiles.product import panel_width
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.tiling import Shrink, Sizes, is_balanced, shrink
@@ -81,8 +82,9 @@ class WeightSums(ABC):
             sums = self._allocate(gradients)
             for view in filter(None, sums):
                 fill(view)
-            for tile in tiles(pixels):
-                self.accumulate(*sums, {**block, **tile})
+            with expecting(gradients[0]):
+                for tile in tiles(pixels):
+                    self.accumulate(*sums, {**block, **tile})
             self._finish(gradients, sums)
 
     def _share_pixels(self, blocks: Cuts, pixels: Cuts) -> None:

@@ -13,8 +13,8 @@ from convpool.cpu.plans import threads_for
 from convpool.cpu.tiles.axes import ceil_div, full_width
 from convpool.cpu.tiles.elementwise import Function, apply, identity
 from convpool.cpu.tiles.padding import is_inside
+from convpool.cpu.tiles.sliding import slide
 from convpool.cpu.tiles.staging import clear_once, copy_padded
-from convpool.cpu.tiles.stencil import slide
 from convpool.cpu.tiles.sweeps import Sweep
 from convpool.cpu.tiles.tiling import cut
 from convpool.geometry import Axis

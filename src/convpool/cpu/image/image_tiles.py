@@ -8,8 +8,8 @@ from convpool.cpu.image.numpy_programs import ArrayProgram
 from convpool.cpu.tiles.axes import ceil_div
 from convpool.cpu.tiles.copying import copy
 from convpool.cpu.tiles.elementwise import apply, fill, identity
+from convpool.cpu.tiles.sliding import slide
 from convpool.cpu.tiles.staging import copy_padded
-from convpool.cpu.tiles.stencil import slide
 from convpool.simd import Span, Value, View, maximum, recorder, repeat, runs, select, shuffle, tiles
 
 

@@ -80,12 +80,34 @@ class Product:
         most = min(_room_for_b() // tap_bytes, self.chain)
         is_cut = not in_one_go and most < math.prod(taps.values())
         chunks = _chunks(taps, most, first_apart=not self.add) if is_cut else {}
-        whole, k = Piece(self.out, self.a, self.b, self.start, self.finish, self.add, "".join(taps), self.real), self.out.shape["k"]
+        whole, k = (
+            Piece(
+                self.out,
+                self.a,
+                self.b,
+                self.start,
+                self.finish,
+                self.add,
+                "".join(taps),
+                self.real,
+            ),
+            self.out.shape["k"],
+        )
         # Separate products go one after another, unless one call of the kernel can do them all.
-        separate = [x for x in self.out.shape if x in self.a.shape and x in self.b.shape and x != "l"]
-        for one in tiles({x: runs(self.out.shape[x], 1) for x in separate if is_cut or k > columns}):
+        separate = [
+            x for x in self.out.shape if x in self.a.shape and x in self.b.shape and x != "l"
+        ]
+        for one in tiles(
+            {x: runs(self.out.shape[x], 1) for x in separate if is_cut or k > columns}
+        ):
             for panel, b in each_panel(self.b[one], k, columns):
-                piece = replace(whole, out=self.out[one][panel], a=self.a[one], b=b, start=self.start and self.start[one][panel])
+                piece = replace(
+                    whole,
+                    out=self.out[one][panel],
+                    a=self.a[one],
+                    b=b,
+                    start=self.start and self.start[one][panel],
+                )
                 yield from (piece.over(chunk) for chunk in tiles(chunks)) if is_cut else [piece]
         if is_cut and self.finish is not identity:
             apply(self.finish, self.out, self.out)
@@ -117,7 +139,9 @@ class Piece:
         cut = {axis for axis, span in chunk.items() if span.size < self.a.shape[axis]}
         real = tuple(axis for axis in self.real if not cut & {axis.position, axis.tap})
         start = None if add else self.start
-        return Piece(self.out, self.a[chunk], self.b[chunk], start, identity, add, self.tap_axes, real)
+        return Piece(
+            self.out, self.a[chunk], self.b[chunk], start, identity, add, self.tap_axes, real
+        )
 
     def launch(self, width: int, place_in_lanes: str = "") -> None:
         out, a, b = self.out, self.a, self.b

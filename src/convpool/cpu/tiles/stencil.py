@@ -6,33 +6,21 @@ With no other channel to share a loaded value with, the only reuse is between ne
 windows. So a block of outputs along t stays in registers, and each input along that axis is loaded
 once and added to every window that covers it. The weight gradient is the same sum, with the
 weights as outputs and the upstream gradient as the kernel.
+
+    t  outputs that share inputs     k  taps along t      p  the inputs' positions along t
+    u  outputs that share nothing    c  taps across t     m  input channels      v  lanes
+
+`sliding` says which of a convolution's axes plays each part.
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from convpool.cpu.tiles.axes import even_share, fitting_width, full_width
-from convpool.cpu.tiles.elementwise import Function, identity
-from convpool.cpu.tiles.multiplying import whole_vectors
-from convpool.simd import (
-    Array,
-    Lanes,
-    Number,
-    Value,
-    Variable,
-    View,
-    constant,
-    cover,
-    kernel,
-    loop,
-    recorder,
-    run,
-    runs,
-    tiles,
-)
+from convpool.cpu.tiles.elementwise import Function, side_by_side
+from convpool.cpu.tiles.prefetching import fetch_some
+from convpool.simd import Array, Lanes, Number, Value, Variable, constant, cover, kernel, loop
 
 
 class Block(NamedTuple):
@@ -59,12 +47,13 @@ class Taps(NamedTuple):
 Sums = dict[tuple[int, int, int], Variable]
 
 
-@kernel("utv utv upcvm ukcvm", fixed="v")
-def _stencil(
+@kernel("utv utv upcvm ukcvm WX", fixed="vWX")
+def stencil(
     out: Array,
     start: Array | None,
     x: Array,
     w: Array,
+    wishes: Array | None,
     *,
     block: Block,
     taps: Taps,
@@ -79,13 +68,15 @@ def _stencil(
         sums = {(u, t, v): Variable(starts[v]) for u, t, v in cells}
         with loop(w.shape[4]) if taps.mixes else nullcontext(0) as m:
             inputs, weights = x.from_(u0, t0 * taps.stride, 0, v0, m), w.from_(u0, 0, 0, v0, m)
+            fetch_some(wishes)
             _add_window(sums, inputs, weights, block, taps)
 
         outputs = out.from_(u0, t0, v0)
-        for (u, t, v), result in sums.items():
-            if add:
-                result.value += outputs[u, t, lanes[v]]
-            outputs[u, t, lanes[v]] = finish(result.value)
+        for u, t, v in cells if add else ():
+            sums[u, t, v].value += outputs[u, t, lanes[v]]
+        results = side_by_side(finish, [sums[cell].value for cell in cells])
+        for (u, t, v), result in zip(cells, results, strict=True):
+            outputs[u, t, lanes[v]] = result
 
 
 @contextmanager
@@ -131,76 +122,3 @@ def _add_chunk(sums: Sums, x: Array, w: Array, block: Block, taps: Taps) -> None
             value = x[u, position, 0, lanes, 0].to(w.dtype)
             for t, k in users[position]:
                 sums[u, t, v].add_product(value, weights[k])
-
-
-def slide(
-    out: View, windows: View, w: View, lanes: str, start: View | None, finish: Function
-) -> None:
-    """out = finish(start + Σ over c, i and j of windows × w), with the axis g or w in the lanes.
-
-    The sums have the type of `w`. Pixels of another are converted as they are loaded and stored.
-    """
-    # Sliding down the image lets the loops run along its rows, which the prefetcher follows.
-    streams = lanes == "w" or (windows.buffer.is_argument and out.shape["h"] > 1)
-    down = streams or out.shape["w"] < min(out.shape["h"], 4)
-    axes = ("hij" if down else "wji") + lanes + ("g" if lanes == "w" else "w" if down else "h")
-    out, windows, w = (_cast(view, axes) for view in (out, windows, w))
-
-    few_registers = recorder().machine.registers < 32
-    width = fitting_width(out.shape["v"], full_width(w))
-    chunk = even_share(w.shape["k"], 7 if few_registers else 11)
-    most_sums = min(15 - chunk, 12) if few_registers else 16
-    # With little to reuse, it is better to read few rows, in whole cache lines.
-    vectors = (
-        min(out.shape["v"] // width, 3 if lanes == "w" else 2) if streams and chunk <= 3 else 1
-    )
-    t = even_share(out.shape["t"], min(most_sums // vectors, 8 if few_registers else 14))
-    block = Block(1, t, vectors, width, t_outside=down and lanes == "g")
-    _launch(out, start and _cast(start, axes), windows, w, block, chunk, add=False, finish=finish)
-
-
-def slide_over_gradient(sums: View, windows: View, dy: View, lanes: str) -> None:
-    """sums += Σ over n, h and w of windows × dy. With w in the lanes, they stay apart along l."""
-    parts = whole_vectors(sums, windows, dy, "w") if lanes == "w" else [(sums, windows, dy)]
-    for part in parts:
-        out, x, w = (_cast(view, "ihwlj" if lanes == "w" else "jwhgi", "CK") for view in part)
-        most_sums, chunk = (11, 4) if recorder().machine.registers < 32 else (25, 6)
-        t = even_share(out.shape["t"], most_sums)
-        u = even_share(out.shape["u"], most_sums // t)
-        for tile in tiles({"u": runs(out.shape["u"], u), "t": runs(out.shape["t"], t)}):
-            block = Block(tile["u"].size, tile["t"].size, 1, min(out.shape["v"], full_width(out)))
-            _launch(out[tile], None, x[tile], w, block, chunk, add=True)
-
-
-def _cast(view: View, axes: str, channels: str = "mK") -> View:
-    """Give five axes the kernel's roles. Channels with a capital letter are looped over outside."""
-    return view.rename("ck" + axes, channels + "tkcvu")
-
-
-def _launch(
-    out: View,
-    start: View | None,
-    windows: View,
-    w: View,
-    block: Block,
-    chunk: int,
-    add: bool,
-    finish: Function = identity,
-) -> None:
-    # Fold the windows (t) and their taps (k) back into the one axis of positions that they share.
-    pitch = math.gcd(windows.strides["t"], windows.strides["k"]) or 1
-    stride, dilation = windows.strides["t"] // pitch, windows.strides["k"] // pitch
-    positions = (out.shape["t"] - 1) * stride + (w.shape["k"] - 1) * dilation + 1
-    x = windows.at(t=0, k=0)
-    x.shape["p"], x.strides["p"] = positions, pitch
-    rest = 1 if add else w.shape["k"] % chunk  # for a gradient, that follows the image's size
-    small = not add and w.shape["k"] == chunk and chunk * w.shape["c"] <= 9
-    taps = Taps(
-        stride,
-        dilation,
-        chunk,
-        rest,
-        unrolled=w.shape["c"] if small else 0,
-        mixes=w.shape.get("m", 1) > 1,
-    )
-    run(_stencil, out, start, x, w, block=block, taps=taps, add=add, finish=finish)

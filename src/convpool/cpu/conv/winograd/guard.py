@@ -119,14 +119,15 @@ def _cell_magnitudes(out: Array, x: Array, gains: Array, *, width: int) -> None:
         out[h, w] = reduce_lanes(maximum, most.value)
 
 
-@kernel("hw hwij hwIJ", fixed="jJ")
-def _flag_patches(flags: Array, cells: Array, unused: Array) -> None:
+@kernel("x hw hwij hwIJ", fixed="jJ")
+def _flag_patches(any_flag: Array, flags: Array, cells: Array, unused: Array) -> None:
     with loop(flags.shape[0]) as h, loop(flags.shape[1]) as w:
         rows = [_fold(maximum, [cells[h, w, i, Lanes(j, 4)] for j in range(3)]) for i in range(6)]
         windows = [_fold(maximum, rows[i : i + 3]) for i in range(4)]
         used = [maximum(windows[i], unused[h, w, i, Lanes(0, 4)]) for i in range(4)]
         least = reduce_lanes(minimum, _fold(minimum, used))
         flags[h, w] = _is_doubtful(least, reduce_lanes(maximum, _fold(maximum, windows)))
+        any_flag[0] |= flags[h, w]
 
 
 def _fold(function: Callable[[Value, Value], Value], values: list[Value]) -> Value:
@@ -146,6 +147,7 @@ class PatchGuard:
         patches = {**source.shape, **self.unused.shape}
         self.flags = program.allocate(bits, {axis: patches[axis] for axis in "nghw"})
         self.gains = program.allocate(source.dtype, {axis: source.shape[axis] for axis in "gc"})
+        self.any_doubt = program.allocate(bits, {})
         fill(self.gains, math.nan)  # near no gain
 
     def doubtful_patches(self, gains: View) -> View:
@@ -158,7 +160,8 @@ class PatchGuard:
             cells = program.allocate(self.flags.dtype, {a: source.shape[a] for a in "nghw"})
             run(_cell_magnitudes, cells, source, self.gains, width=width)
             patches = cells.windows("h", "i", 6, 4).windows("w", "j", 6, 4)
-            run(_flag_patches, self.flags, patches, self.unused)
+            fill(self.any_doubt)
+            run(_flag_patches, self.any_doubt, self.flags, patches, self.unused)
         return self.flags
 
 

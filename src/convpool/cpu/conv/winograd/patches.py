@@ -25,6 +25,21 @@ def count_patches(tile: Sizes) -> int:
     return tile["n"] * ceil_div(tile["h"], 4) * ceil_div(tile["w"], 4)
 
 
+def transforms_on_the_spot(problem: Problem) -> bool:
+    """Whether each tile transforms its own weights.
+
+    That fetches a quarter of the bytes, and pays unless the weights are few or the patches many.
+    """
+    extent, w = problem.extent, problem.w
+    if (
+        extent["g"] > 1
+        or recorder().track.alone
+        or 4 * w.size * w.dtype.itemsize <= recorder().machine.l2_bytes
+    ):
+        return False
+    return count_patches(extent) <= min(MOST_PATCHES, extent["k"] // 2)
+
+
 def cycles(problem: Problem, weight_grad: bool) -> float:
     """An estimate to set beside the direct kernels'."""
     extent, width = problem.extent, full_width(problem.w)
@@ -33,7 +48,7 @@ def cycles(problem: Problem, weight_grad: bool) -> float:
         return math.inf
     c_vectors, k_vectors = ceil_div(c, width), ceil_div(k, width)
     per_patch = 36 * (c + 8) * k_vectors * 0.55 + 200 * (c_vectors + k_vectors)
-    per_weight = 400 if weight_grad else 250
+    per_weight = 400 if weight_grad else 150
     return extent["g"] * (count_patches(extent) * per_patch + c * k_vectors * per_weight)
 
 
