@@ -7,6 +7,7 @@ gets the answer that leads to the most general route.
 import importlib
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -153,3 +154,43 @@ DispatchMode = _needed("torch.utils._python_dispatch.TorchDispatchMode")
 function_modes_off = _needed("torch._C.DisableTorchFunction")
 tree_leaves = _needed("torch.utils._pytree.tree_leaves")
 tree_map_only = _needed("torch.utils._pytree.tree_map_only")
+
+
+# What the importer of networks looks into operators with. Without these, nothing is fused.
+
+HigherOrderOperator = _needed("torch._ops.HigherOrderOperator")
+
+
+class Interception(DispatchMode):  # type: ignore[misc, valid-type]
+    """Within it, `handle(operator, arguments, keywords)` stands in for each ATen operator."""
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # PyTorch would import Dynamo just to keep it out of here
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """What runs an operator as others, if anything does. `decompose` prefers rewrites in Python."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return partial(operator._op_dk, key) if operator.has_kernel_for_dispatch_key(key) else None
+
+
+def overwrites(operator: Any) -> bool:
+    """Whether an ATen operator declares that it writes to an operand."""
+    return operator._schema.is_mutable
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def captured_value(number: Any) -> Any:
+    """What a symbolic number was in the call that was captured, or None if data decides."""
+    return None if number.node.hint is None else number.node.pytype(number.node.hint)

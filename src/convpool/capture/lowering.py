@@ -11,10 +11,11 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from convpool import ops
-from convpool.capture.importer import tensors_in
 from convpool.capture.partition import Left, Stretch, example, partition
+from convpool.capture.precomputing import precomputed
 from convpool.capture.script import Line, Script, attribute, function_of
 from convpool.capture.segment import Segment, Store
+from convpool.capture.strides import tensors_in
 from convpool.capture.triton_chains import with_triton_chains
 from convpool.ops.on_gpu import TRITON
 
@@ -47,33 +48,24 @@ class Lowered:
     ) -> None:
         self._graph, self._algorithm = graph, algorithm
         nodes = list(graph.graph.nodes)
-        calls = [node for node in nodes if node.op.startswith("call")]
-        pieces = (
-            [Left(node, "it is for the GPU") for node in calls]
-            if algorithm == TRITON
-            else partition(calls)
-        )
-        self._pieces = [
+        calls, constants = precomputed(nodes, constants)
+        self._pieces: list[Segment | Left] = [
             Segment(piece, constants, store, self._unfused(piece))
             if isinstance(piece, Stretch)
             else piece
-            for piece in pieces
+            for piece in self._partition(calls)
         ]
         lines = with_triton_chains(list(map(self._line, self._pieces)))
-        (output,), read = nodes[-1].args, {*nodes[-1].all_input_nodes}
-        read.update(node for line in lines for node in line.reads)
-        fetches = [
-            Line(
-                node,
-                functools.partial(constants.get if node in constants else attribute, node),
-                (),
-                {},
-            )
-            for node in nodes
-            if node in read and (node.op == "get_attr" or node in constants)
-        ]
+        read = {*nodes[-1].all_input_nodes, *(node for line in lines for node in line.reads)}
+        held = [node for node in nodes if node.op == "get_attr" or node in constants]
+        fetches = [_fetch(node, constants) for node in held if node in read]
         inputs = [node for node in nodes if node.op == "placeholder"]
-        self._script = Script(inputs, [*fetches, *lines], output)
+        self._script = Script(inputs, [*fetches, *lines], nodes[-1].args[0])
+
+    def _partition(self, calls: Sequence[fx.Node]) -> Sequence[Stretch | Left]:
+        if self._algorithm == TRITON:
+            return [Left(node, f"the algorithm is {TRITON!r}") for node in calls]
+        return partition(calls)
 
     def __call__(self, *inputs: Any) -> Any:
         return self._script(*inputs)
@@ -100,16 +92,12 @@ class Lowered:
     def parts(self) -> list[Part]:
         """What the latest call ran, in order. Neighbours that were left for one reason are one."""
         parts: list[Part] = []
-        for piece in self._pieces:
-            for part in self._parts_of(piece):
-                if (
-                    parts
-                    and part.how != "fused"
-                    and (part.how, part.reason) == (parts[-1].how, parts[-1].reason)
-                ):
-                    parts[-1].nodes.extend(part.nodes)
-                else:
-                    parts.append(part)
+        for part in (part for piece in self._pieces for part in self._parts_of(piece)):
+            is_alike = parts and (part.how, part.reason) == (parts[-1].how, parts[-1].reason)
+            if is_alike and part.how != "fused":
+                parts[-1].nodes.extend(part.nodes)
+            else:
+                parts.append(part)
         return parts
 
     def _parts_of(self, piece: Segment | Left) -> list[Part]:
@@ -124,6 +112,11 @@ class Lowered:
             for node, reason in left
             if _notable([node])
         ]
+
+
+def _fetch(node: fx.Node, constants: Mapping[fx.Node, Tensor]) -> Line:
+    look_up: Any = constants.get if node in constants else attribute
+    return Line(node, functools.partial(look_up, node), (), {})
 
 
 def _notable(calls: Sequence[fx.Node]) -> list[fx.Node]:

@@ -16,11 +16,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
-from convpool.capture.importer import Cell, Importer, NoSpelling, tensors_in
+from convpool import internals
+from convpool.capture.aliasing import Cell
+from convpool.capture.importer import FLOAT32_ONLY, Importer, NoSpelling
 from convpool.capture.script import function_of
+from convpool.capture.strides import tensors_in
 from convpool.cpu import ALGORITHMS
 from convpool.network.expressions import Summation
-from convpool.network.graph import in_order, require
+from convpool.network.graph import Node, Unsupported, in_order, require
 from convpool.network.kinds.joining import Join
 from convpool.network.kinds.views import Alias
 from convpool.network.layer import Layer
@@ -34,8 +37,9 @@ def plain(value: Any) -> Any:
     """A symbolic number's value in the call that was captured."""
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
-    require(value.node.hint is not None, "a size depends on the values in a tensor")
-    return type(value.node.pytype())(value.node.hint)
+    number = internals.captured_value(value)
+    require(number is not None, "it takes a number that depends on the values in a tensor")
+    return number
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -58,9 +62,14 @@ class Stretch:
     calls: dict[fx.Node, int] = field(default_factory=dict)  # with the importer's numbers
 
     def add(self, node: fx.Node) -> None:
-        """Raises if a program cannot take the call."""
-        arguments, keywords = map_arg((node.args, node.kwargs), self._value)
-        value = self.importer.call(function_of(node), arguments, keywords)
+        """Raises `Unsupported` if a program cannot take the call."""
+        try:
+            arguments, keywords = map_arg((node.args, node.kwargs), self._value)
+            value = self.importer.call(function_of(node), arguments, keywords)
+        except Unsupported:
+            raise
+        except Exception as error:  # whatever it is, PyTorch can run the call, or raise its own
+            raise Unsupported("programs do not take it with these arguments") from error
         for tensor in tensors_in(value):
             self.importer.meaning(tensor)
         self.values[node], self.calls[node] = value, self.importer.calls
@@ -69,9 +78,10 @@ class Stretch:
         if node not in self.values:
             value = example(node)
             if isinstance(value, Tensor):
-                require(_is_ordinary(value), "programs take float32 on the CPU")
+                require(_is_ordinary(value), FLOAT32_ONLY)
                 shape, strides = ([*map(plain, each)] for each in (value.shape, value.stride()))
-                self.values[node] = self.importer.take(shape, strides)
+                storage = id(value.untyped_storage())
+                self.values[node] = self.importer.take(shape, strides, storage=storage)
             else:
                 require(_is_size(value), "it takes neither a tensor nor a number")
                 self.values[node] = map_aggregate(value, plain)
@@ -110,35 +120,35 @@ def partition(calls: Sequence[fx.Node]) -> list[Stretch | Left]:
         if isinstance(piece, Left) or piece.is_worthwhile:
             found.append(piece)
         else:
-            found += [Left(node, "no layer is next to it") for node in piece.calls]
+            found += [
+                Left(node, "there is no layer next to it to fuse it with") for node in piece.calls
+            ]
     return found
 
 
 def _gather(calls: Sequence[fx.Node], stops: Collection[fx.Node]) -> Iterator[Stretch | Left]:
     stretch = Stretch()
     for node in calls:
-        if (error := _try(stretch, node)) and not _can_come_first(node, error, stretch):
+        if (error := refusal(stretch, node)) and not _can_come_first(node, error, stretch):
             yield stretch
-            error = _try(stretch := Stretch(), node)
+            error = refusal(stretch := Stretch(), node)
         if error:
-            yield Left(node, str(error).partition("\n")[0])
+            yield Left(node, str(error))
         if node in stops:
             yield stretch
             stretch = Stretch()
     yield stretch
 
 
-def _try(stretch: Stretch, node: fx.Node) -> Exception | None:
+def refusal(stretch: Stretch, node: fx.Node) -> Unsupported | None:
+    """Add the call to the stretch, or say why that cannot be."""
     try:
-        require(_is_arithmetic(node), "it is not arithmetic on tensors")
-        require(
-            all(map(_is_ordinary, tensors_in(example(node)))), "programs take float32 on the CPU"
-        )
-        require(
-            node.kwargs.get("algorithm", "auto") in ALGORITHMS, "its algorithm is not the CPU's"
-        )
+        require(is_arithmetic(node), "it is not arithmetic on tensors")
+        require(all(map(_is_ordinary, tensors_in(example(node)))), FLOAT32_ONLY)
+        algorithm = node.kwargs.get("algorithm", "auto")
+        require(algorithm in ALGORITHMS, f"its algorithm is {algorithm!r}")
         stretch.add(node)
-    except Exception as error:  # whatever it is, PyTorch can run the call, or raise its own
+    except Unsupported as error:
         return error
     return None
 
@@ -147,30 +157,31 @@ def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def _is_arithmetic(node: fx.Node) -> bool:
+def is_arithmetic(node: fx.Node) -> bool:
     """Whether it gives tensors or sizes, or checks sizes. Other calls may do anything at all."""
-    is_opaque = isinstance(node.target, torch._ops.HigherOrderOperator) or node.op == "call_module"
+    is_opaque = isinstance(node.target, internals.HigherOrderOperator) or node.op == "call_module"
     gives = bool(tensors_in(example(node))) or _is_size(example(node))
-    return not is_opaque and (gives or _name(node).startswith(("_assert", "_check")))
+    is_check = _name(node).startswith(("_assert", "_check"))
+    return not is_opaque and _name(node) != "requires_grad_" and (gives or is_check)
 
 
-def _can_come_first(node: fx.Node, error: Exception, stretch: Stretch) -> bool:
+def _can_come_first(node: fx.Node, error: Unsupported, stretch: Stretch) -> bool:
     reads = node.all_input_nodes
     if any(x in stretch.calls for x in reads):
         return False
     if _name(node) == "_log_api_usage_once":  # torchvision's, in the middle of its blocks
         return True
-    if node.target in ("add_", operator.iadd) and not example(node).is_floating_point():
+    operands = tensors_in([example(x) for x in reads])
+    if node.target in ("add_", operator.iadd) and not any(x.is_floating_point() for x in operands):
         return True  # a norm counts its batches, and programs read no integers
-    # A function in Python may do more than the operator that we saw.
+    # A function in Python may do more than the operators that we saw.
     if not isinstance(error, NoSpelling) or inspect.isfunction(node.target):
         return False
-    is_random = torch.Tag.nondeterministic_seeded in error.operator.tags
-    if error.operator._schema.is_mutable or (is_random and stretch.importer.draws):
+    if any(op.namespace != "aten" or internals.overwrites(op) for op in error.operators):
         return False
-    # What does not learn may be, or be a view of, the statistics that the stretch updates.
-    tensors = tensors_in([example(x) for x in reads])
-    return not stretch.importer.updates or all(tensor.requires_grad for tensor in tensors)
+    if stretch.importer.draws and any(map(internals.is_random, error.operators)):
+        return False
+    return not any(stretch.importer.is_updated(id(x.untyped_storage())) for x in operands)
 
 
 def _stops(stretch: Stretch) -> Iterator[fx.Node]:
@@ -179,22 +190,21 @@ def _stops(stretch: Stretch) -> Iterator[fx.Node]:
     A result's own gradient must hold all that depends on it. And results that have no layer in
     common can each have a backward pass of their own.
     """
-    escaping = [
-        n for n in stretch.escaping() if any(t.requires_grad for t in tensors_in(example(n)))
-    ]
-    shown = [node for node in escaping if not all(map(_is_arithmetic, node.users))]
-    history = {
-        cell: {
-            node
-            for node in in_order([cell.node])
-            if node.operands and not isinstance(node.kind, Alias)
-        }
-        for cell in stretch.cells(escaping)
-        if cell.node
-    }
+    escaping = [node for node in stretch.escaping() if _learns(node)]
+    shown = [node for node in escaping if not all(map(is_arithmetic, node.users))]
+    histories = {cell: _history(cell.node) for cell in stretch.cells(escaping) if cell.node}
     writers = {number: node for node, number in stretch.calls.items()}
     for cell in stretch.cells(shown):
-        later = [history[other] for other in history if other.writer > cell.writer]
-        own = history.get(cell, set())
+        later = [history for other, history in histories.items() if other.writer > cell.writer]
+        own = histories.get(cell, set())
         if cell.writer in writers and any(own <= nodes or own.isdisjoint(nodes) for nodes in later):
             yield writers[cell.writer]
+
+
+def _learns(node: fx.Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(example(node)))
+
+
+def _history(result: Node) -> set[Node]:
+    """The work that leads to a result."""
+    return {n for n in in_order([result]) if n.operands and not isinstance(n.kind, Alias)}

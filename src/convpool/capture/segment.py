@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
-from convpool.capture.importer import Cell, Importer, ViewCall
+from convpool.capture.aliasing import Cell, Meaning, ViewCall
+from convpool.capture.importer import FLOAT32_ONLY, Importer
 from convpool.capture.partition import Stretch, example
 from convpool.capture.script import Script
 from convpool.internals import is_watched
-from convpool.network.graph import require
+from convpool.network.graph import Unsupported, require
 from convpool.network.kinds.leaves import Constant
 from convpool.network.launch import Memos, Runnable
 from convpool.network.plan import Network
@@ -26,6 +27,8 @@ from convpool.ops.launch import layouts_of
 # A plan for a ResNet-50 takes about a megabyte, so this holds hundreds of sizes of it.
 MOST_PLAN_BYTES = 512 << 20
 LEAST_PLAN_BYTES = 16 << 10  # what Python's objects take
+
+UNSUITED = "autocast or a mode is on, or a tensor is empty, of a subclass or not on the CPU"
 
 
 class Store:
@@ -54,7 +57,7 @@ class Store:
 
 
 def _size(plan: Planned | str) -> int:
-    return LEAST_PLAN_BYTES + (0 if isinstance(plan, str) else plan.runnable.nbytes)
+    return LEAST_PLAN_BYTES + (0 if isinstance(plan, str) else plan.nbytes)
 
 
 class Segment:
@@ -76,7 +79,7 @@ class Segment:
         tensors, sizes = values[: len(self.tensors)], values[len(self.tensors) :]
         layouts = None if is_watched() or torch.is_autocast_enabled("cpu") else layouts_of(tensors)
         if layouts is None:
-            plan: Planned | str = "autocast, a mode or a tensor subclass is to see each operator"
+            plan: Planned | str = UNSUITED
         else:
             learns = tuple([x.requires_grad for x in tensors]) if torch.is_grad_enabled() else ()
             # The planners read the thread count, so it is in the key.
@@ -94,16 +97,18 @@ class Segment:
         stretch = Stretch()
         try:
             for node, x in (*zip(self.tensors, tensors, strict=True), *self.constants.items()):
-                require(x.dtype == torch.float32 and x.is_cpu, "programs take float32 on the CPU")
-                stretch.values[node] = stretch.importer.take(
-                    x.shape, x.stride(), self.constants.get(node)
-                )
+                require(x.dtype == torch.float32 and x.is_cpu, FLOAT32_ONLY)
+                constant = self.constants.get(node)
+                stretch.values[node] = stretch.importer.take(x.shape, x.stride(), constant)
             stretch.values |= zip(self.inputs[len(tensors) :], sizes, strict=True)
             for node in self.calls:
                 stretch.add(node)
-            require(all(cell.node for cell in stretch.cells(self.outputs)), "a result is empty")
-        except Exception as error:  # PyTorch will run the calls, or raise its own error
-            return str(error).partition("\n")[0]
+            require(
+                all(cell.node for cell in stretch.cells(self.outputs)),
+                "nothing has filled one of its results",
+            )
+        except Unsupported as error:  # PyTorch will run the calls, or raise its own error
+            return str(error)
         return Planned(stretch, self.outputs, learns, self.store, folds=bool(self.constants))
 
 
@@ -121,31 +126,32 @@ class Planned:
         importer, cells = stretch.importer, stretch.cells(outputs)
         results = [cell.node for cell in cells if cell.node]
         layouts = [cell.tensor for cell in cells]
-        network = Network(
-            importer.inputs,
-            store.constants.fold(results) if folds else results,
-            layouts,
-            importer.updates,
-        )
+        folded = store.constants.fold(results) if folds else results
+        network = Network(importer.inputs, folded, layouts, importer.updates)
         learning = [node for node, learn in zip(importer.inputs, learns, strict=False) if learn]
         self.runnable = Runnable(network, learning, store.prepared, store.memos)
+        self.nbytes = self.runnable.nbytes
+        self.nbytes += store.constants.bytes_not_shared(results, folded) if folds else 0
         self.draws = importer.draws
-        self.results = map_aggregate(
-            [stretch.values[node] for node in outputs], lambda x: _source(x, importer, cells)
-        )
+        values = [stretch.values[node] for node in outputs]
+        self.results = map_aggregate(values, lambda x: _recipe(x, importer, cells))
         # Nearly always, the program's results are the graph's just as they are.
-        self.is_direct = list(self.results) == [Source(index, ()) for index in range(len(cells))]
+        meanings = [importer.meaning(x) for x in values if isinstance(x, Tensor)]
+        self.is_direct = len(values) == len(cells) and meanings == list(map(Meaning, cells))
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
         results = self.runnable([*tensors, *[draw() for draw in self.draws]])
         if self.is_direct:
             return results
         known = [*results, *tensors]
-        return map_aggregate(self.results, lambda x: x.find(known) if isinstance(x, Source) else x)
+        found: Any = map_aggregate(
+            self.results, lambda x: x.find(known) if isinstance(x, ViewRecipe) else x
+        )
+        return found
 
 
-@dataclass(frozen=True)
-class Source:
+@dataclass(frozen=True, eq=False)
+class ViewRecipe:
     """Views are made again on the real tensor, so that they share its memory as they should."""
 
     base: int | Tensor  # a constant, or a place among the program's results and then its inputs
@@ -158,11 +164,13 @@ class Source:
         return tensor
 
 
-def _source(value: Any, importer: Importer, cells: list[Cell]) -> Any:
+def _recipe(value: Any, importer: Importer, cells: list[Cell]) -> Any:
     if not isinstance(value, Tensor):
         return value
     cell, views = importer.meaning(value)
     if cell in cells:
-        return Source(cells.index(cell), views)
-    kind = cell.outside
-    return Source(kind.tensor if isinstance(kind, Constant) else len(cells) + kind.position, views)
+        return ViewRecipe(cells.index(cell), views)
+    if isinstance(cell.outside, Constant):
+        return ViewRecipe(cell.outside.tensor, views)
+    assert cell.outside
+    return ViewRecipe(len(cells) + cell.outside.position, views)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from convpool.capture.partition import Stretch, example, plain
 from convpool.capture.script import Line, Script
 from convpool.gpu import families
 from convpool.gpu.families import Activation
-from convpool.network.graph import Node
+from convpool.network.graph import Node, Unsupported
 from convpool.network.kinds import activations
 from convpool.network.kinds.convolution import Convolve
 from convpool.network.kinds.pooling import Pool
@@ -54,7 +55,7 @@ def _is_one_kernel(lines: Sequence[Line]) -> bool:
     nodes: list[Any] = [line.results for line in lines]
     if len(lines) < 2 or not all(isinstance(node, fx.Node) for node in nodes):
         return False
-    for before, node in zip(nodes, nodes[1:], strict=False):
+    for before, node in itertools.pairwise(nodes):
         if list(before.users) != [node] or node.all_input_nodes != [before]:
             return False
     operands = [example(node) for node in nodes[0].all_input_nodes]
@@ -84,11 +85,10 @@ def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers
     stretch = Stretch()
     try:
         for node, shape in zip(nodes[0].all_input_nodes, shapes, strict=True):
-            stretch.values[node] = stretch.importer.take(
-                shape, torch.empty(shape, device="meta").stride()
-            )
+            strides = torch.empty(shape, device="meta").stride()
+            stretch.values[node] = stretch.importer.take(shape, strides)
         made = [_import(stretch, node) for node in nodes]
-    except Exception:
+    except Unsupported:
         return None
     conv, last = made[0], made[-1]
     if not isinstance(conv.kind, Convolve) or list(conv.operands) != stretch.importer.inputs:
@@ -100,7 +100,7 @@ def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers
 
 def _import(stretch: Stretch, node: fx.Node) -> Node:
     stretch.add(node)
-    return stretch.importer.meaning(stretch.values[node]).node
+    return stretch.importer.meaning(stretch.values[node]).read()
 
 
 def _activation(x: Node, y: Node) -> Activation | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from convpool import simd
-from convpool.network.graph import DOUBLE, FLOAT, Dims, Kind, Node
+from convpool.network.graph import DOUBLE, FLOAT, Dims, Kind, Node, require
 from convpool.network.kinds.leaves import Number, number
 from convpool.network.kinds.views import Expand, Permute, expand, inverse, permute, with_rank
 
@@ -69,7 +69,9 @@ class Map(Kind):
 
 
 def _broadcast(operands: Iterable[Node]) -> Dims:
-    return tuple(map(max, zip(*(x.shape for x in operands), strict=True)))
+    sizes = [set(each) - {1} for each in zip(*(x.shape for x in operands), strict=True)]
+    require(all(len(each) <= 1 for each in sizes), "its operands do not broadcast")
+    return tuple(max(each, default=1) for each in sizes)
 
 
 def _same(x: simd.Value) -> simd.Value:

@@ -7,6 +7,7 @@ is written twice is done once, and graphs are rewritten by building new ones.
 from __future__ import annotations
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -70,7 +71,8 @@ class Kind(ABC):
 
     def __call__(self, *operands: Node) -> Node:
         key = self, operands
-        return _nodes.get(key) or _nodes.setdefault(key, Node(self, operands))
+        with _making_nodes:  # or two threads might each make their own
+            return _nodes.get(key) or _nodes.setdefault(key, Node(self, operands))
 
 
 class Node:
@@ -127,6 +129,7 @@ class Updating(NamedTuple):
 
 
 _nodes: WeakValueDictionary[tuple[Kind, tuple[Node, ...]], Node] = WeakValueDictionary()
+_making_nodes = threading.RLock()
 
 
 def in_order(

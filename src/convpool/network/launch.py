@@ -17,7 +17,7 @@ from convpool.network.graph import Node
 from convpool.network.plan import Network, Plan
 from convpool.network.reference import interpret
 from convpool.ops.autograd import Remembered, differentiate
-from convpool.ops.launch import Layouts, bind, describe, examples, layouts_of
+from convpool.ops.launch import Launcher, Layouts, bind, describe, examples, layouts_of
 from convpool.ops.passes import Tensors
 from convpool.simd import CACHE_LINE
 
@@ -96,12 +96,13 @@ class Runnable:
             return None
         if layouts not in self._backwards:
             self._backwards[layouts] = self._plan_backward(examples(layouts))
+        if self._backwards[layouts] is None:
+            return None
         launch, positions = self._backwards[layouts]
         inputs = self.spread(saved[1:], [None] * len(self._inputs))
         results: list[Any] = [None] * len(inputs)
-        for position, result in zip(
-            positions, launch([saved[0], *inputs, *gradients]), strict=True
-        ):
+        found = launch([saved[0], *inputs, *gradients])
+        for position, result in zip(positions, found, strict=True):
             results[position] = result
         return results
 
@@ -111,15 +112,14 @@ class Runnable:
             inputs[position] = tensor
         return inputs
 
-    def _plan_backward(self, gradients: Tensors) -> Any:
+    def _plan_backward(self, gradients: Tensors) -> tuple[Launcher, list[int]] | None:
+        """What was saved suits the gradients of all the outputs. It might not suit those of some."""
         program, results, reads = self.plan.backward(gradients)
-        assert set(reads) <= set(self.plan.saved_inputs)
-        inputs = self.spread(
-            [self._inputs[i] for i in self.plan.saved_inputs], [None] * len(self._inputs)
-        )
-        return bind(program, [self._memo, *inputs, *gradients], list(results.values())), list(
-            results
-        )
+        if not set(reads) <= set(self.plan.saved_inputs):
+            return None
+        inputs = [x if i in self.plan.saved_inputs else None for i, x in enumerate(self._inputs)]
+        launch = bind(program, [self._memo, *inputs, *gradients], list(results.values()))
+        return launch, list(results)
 
     def by_reference(self, *tensors: Tensor) -> Tensors:
         return interpret(self.network.outputs, dict(zip(self.network.inputs, tensors, strict=True)))

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-
-from torch import Tensor
+import math
+from collections.abc import Callable, Sequence
 
 from convpool.geometry import Axis
-from convpool.network import expressions
-from convpool.network.expressions import Map
-from convpool.network.graph import FLOAT, Node, in_order, readers_of, rewrite
+from convpool.network.expressions import ADD, DIVIDE, MULTIPLY, SUBTRACT, multiply_add
+from convpool.network.graph import FLOAT, Kind, Node, in_order, readers_of, rewrite
 from convpool.network.kinds.activations import between, relu
 from convpool.network.kinds.convolution import ImageLayer, Spread
 from convpool.network.kinds.leaves import Constant, Input, number
 from convpool.network.kinds.pooling import Pool
-from convpool.network.kinds.views import expand, reshape
+from convpool.network.kinds.views import along, expand, reshape
 from convpool.network.layer import CHANNELS
 from convpool.network.reference import interpret
-
-Readers = Mapping[Node, Sequence[Node]]
 
 
 def pool_before_activating(outputs: Sequence[Node]) -> list[Node]:
@@ -48,63 +44,73 @@ class Constants:
 
     def fold(self, outputs: Sequence[Node]) -> list[Node]:
         outputs = self._fold_into_weights(outputs)
-        nodes = in_order(outputs)
-        readers, fixed = readers_of(nodes), _Fixed()
+        readers, fixed = readers_of(in_order(outputs)), _Fixed()
 
         def rule(old: Node, new: Node) -> Node:
             is_last = old in outputs or not all(map(fixed, readers[old]))
-            return (
-                self._evaluated(old)
-                if old.operands and fixed(old) and is_last and old.dtype == FLOAT
-                else new
-            )
+            if not (old.operands and fixed(old) and is_last and old.dtype == FLOAT):
+                return new
+            return self._evaluated(old, is_weight=any(_is_weight(old, y) for y in readers[old]))
 
         return rewrite(outputs, rule)
 
-    def _evaluated(self, node: Node) -> Node:
-        if node not in self._known:
-            leaves = [x for x in in_order([node]) if isinstance(x.kind, Constant)]
-            (wide,) = interpret([node], {x: x.kind.reference().double() for x in leaves})
-            self._known[node] = Constant(wide.float().contiguous())()
-        return self._known[node]
+    def bytes_not_shared(self, outputs: Sequence[Node], folded: Sequence[Node]) -> int:
+        """The memory of the constants that `fold` has made for these outputs alone."""
+        new = set(in_order(folded)).difference(in_order(outputs), self._known.values())
+        return sum(node.nbytes for node in new if isinstance(node.kind, Constant))
+
+    def _evaluated(self, node: Node, is_weight: bool) -> Node:
+        """A map, such as a table of positions, may differ for every size, so is not kept."""
+        if node in self._known:
+            return self._known[node]
+        leaves = [x for x in in_order([node]) if isinstance(x.kind, Constant)]
+        (wide,) = interpret([node], {x: x.kind.reference().double() for x in leaves})
+        constant = Constant(wide.float().contiguous())()
+        if is_weight or _is_per_channel(node):
+            self._known[node] = constant
+        return constant
 
     def _fold_into_weights(self, outputs: Sequence[Node]) -> list[Node]:
-        """A scale or a shift of each channel, as batch norm is, becomes part of the layer before."""
+        """A scale or a shift of each channel, as batch norm is, joins the layer before it."""
         readers, fixed = readers_of(in_order(outputs)), _Fixed()
 
         def rule(old: Node, new: Node) -> Node:
             moving = [i for i, x in enumerate(new.operands) if not fixed(x)]
-            if not isinstance(new.kind, Map) or len(moving) != 1:
+            if len(moving) != 1 or (new.kind, moving[0]) not in _SCALES:
                 return new
             layer, before = new.operands[moving[0]], old.operands[moving[0]]
-            is_free = (
-                len(readers[before]) == 1 and before not in outputs and layer.shape == new.shape
-            )
-            if not (
-                is_free
-                and isinstance(layer.kind, ImageLayer)
-                and all(map(fixed, layer.operands[1:]))
-            ):
+            is_shared = len(readers[before]) > 1 or before in outputs
+            if is_shared or not isinstance(layer.kind, ImageLayer):
                 return new
-            others = [x for x in new.operands if x is not layer]
-            if new.kind not in _AFFINE[moving[0]] or any(
-                x.size not in (1, x.shape[CHANNELS]) for x in others
-            ):
-                return new
-            scale = _AFFINE[moving[0]][new.kind](*others)
-            # An infinite scale would turn every zero of the input into a NaN.
-            if scale is not None and not self._tensor(scale).isfinite().all():
-                return new
-            return _absorbed(
-                layer,
-                scale,
-                lambda bias: new.kind(*(bias if x is layer else x for x in new.operands)),
-            )
+            return self._absorbed(layer, new) if all(map(fixed, layer.operands[1:])) else new
 
         return rewrite(outputs, rule)
 
-    def _tensor(self, node: Node) -> Tensor:
-        return (self._evaluated(node) if node.operands else node).kind.reference()
+    def _absorbed(self, layer: Node, y: Node) -> Node:
+        """The layer with weights and a bias that make it give `y`, if there are any."""
+        others = [x for x in y.operands if x is not layer]
+        if y.shape != layer.shape or not all(map(_is_per_channel, others)):
+            return y
+        x, weight, *bias = layer.operands
+        channels = layer.shape[CHANNELS]
+        per_channel = 1, channels, *[1] * (layer.rank - 2)
+        if scale := _SCALES[y.kind, y.operands.index(layer)](*others):
+            scale = expand(scale, per_channel)
+            # An infinite scale would turn every zero of the input into a NaN.
+            if not self._evaluated(scale, is_weight=False).kind.reference().isfinite().all():
+                return y
+            weight = _scaled_weight(layer, scale)
+        old_bias = reshape(bias[0], per_channel) if bias else number(0, FLOAT, layer.rank)
+        new_bias = y.kind(*(old_bias if each is layer else each for each in y.operands))
+        return layer.kind(x, weight, reshape(expand(new_bias, per_channel), (channels,)))
+
+
+def _is_weight(node: Node, reader: Node) -> bool:
+    return isinstance(reader.kind, ImageLayer) and node in reader.operands[1:]
+
+
+def _is_per_channel(node: Node) -> bool:
+    return node.rank > CHANNELS and node.size == node.shape[CHANNELS]
 
 
 class _Fixed:
@@ -122,43 +128,25 @@ class _Fixed:
         return self.known[node]
 
 
-# For a layer as the first or the second operand: the factor by which these functions scale it.
-_ADDING: dict[Map, Callable[..., Node | None]] = {
-    expressions.ADD: lambda shift: None,
-    expressions.MULTIPLY: lambda factor: factor,
-    expressions.multiply_add: lambda factor, shift: factor,
+# For a function with a layer at some position: the factor that its other operands scale it by.
+_SCALES: dict[tuple[Kind, int], Callable[..., Node | None]] = {
+    (ADD, 0): lambda shift: None,
+    (ADD, 1): lambda shift: None,
+    (SUBTRACT, 0): lambda shift: None,
+    (MULTIPLY, 0): lambda factor: factor,
+    (MULTIPLY, 1): lambda factor: factor,
+    (DIVIDE, 0): lambda divisor: 1 / divisor,
+    (multiply_add, 0): lambda factor, shift: factor,
+    (multiply_add, 1): lambda factor, shift: factor,
 }
-_AFFINE = [
-    {**_ADDING, expressions.SUBTRACT: lambda shift: None, expressions.DIVIDE: lambda x: 1 / x},
-    _ADDING,
-    {},
-    {},
-]
 
 
-def _absorbed(layer: Node, scale: Node | None, change: Callable[[Node], Node]) -> Node:
-    """The layer with its weights scaled, and with the bias that `change` makes of its own."""
-    x, weight, *bias = layer.operands
-    channels = layer.shape[CHANNELS]
-    per_channel = (1, channels, *[1] * (layer.rank - 2))
-    start = reshape(bias[0], per_channel) if bias else number(0, FLOAT, layer.rank)
-    shift = reshape(expand(change(start), per_channel), (channels,))
-    if scale is not None:
-        assert isinstance(layer.kind, ImageLayer)
-        groups, factors = layer.kind.conv.groups, expand(scale, per_channel)
-        if isinstance(layer.kind, Spread):  # its weights have the input channels first
-            grouped = reshape(
-                weight,
-                (
-                    groups,
-                    weight.shape[0] // groups,
-                    weight.shape[1],
-                    weight.size // weight.shape[0] // weight.shape[1],
-                ),
-            )
-            weight = reshape(
-                grouped * reshape(factors, (groups, 1, channels // groups, 1)), weight.shape
-            )
-        else:
-            weight = weight * reshape(factors, (channels, *[1] * (weight.rank - 1)))
-    return layer.kind(x, weight, shift)
+def _scaled_weight(layer: Node, factors: Node) -> Node:
+    """The weight that makes each of the layer's channels larger by its factor."""
+    weight = layer.operands[1]
+    if not isinstance(layer.kind, Spread):
+        return weight * along(factors, 0, weight.rank)
+    # A transposed convolution's has all the input channels first, and then one group's outputs.
+    groups, (inputs, outputs, *taps) = layer.kind.conv.groups, weight.shape
+    grouped = reshape(weight, (groups, inputs // groups, outputs, math.prod(taps)))
+    return reshape(grouped * reshape(factors, (groups, 1, outputs, 1)), weight.shape)

@@ -10,6 +10,7 @@ import torch
 from convpool import simd
 from convpool.network.expressions import Map, Operand, add_up, detach, where_at_most, where_less
 from convpool.network.graph import Node, aten, require, spelling
+from convpool.network.kinds.arithmetic import absolute
 from convpool.network.kinds.views import along, split
 from convpool.network.layer import CHANNELS
 from convpool.simd import functions
@@ -47,24 +48,26 @@ between = Map(
 spelling(aten.relu)(relu)
 spelling(aten.sigmoid)(sigmoid)
 spelling(aten.tanh)(tanh)
+spelling(aten.exp)(exp)
 
 
 @spelling(aten.hardtanh)
 def hardtanh(x: Node, low: float = -1.0, high: float = 1.0) -> Node:
+    require(low <= high, "its limits are crossed")
     return between(x, low, high)
 
 
 @spelling(aten.clamp, aten.clamp_min)
-def clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
+def clamp(x: Node, low: float | None = None, high: float | None = None) -> Node:
     """Unlike `hardtanh`, it passes a gradient at its limits, and none at a NaN."""
     require(not isinstance(low, Node) and not isinstance(high, Node), "its limits are tensors")
     low, high = -math.inf if low is None else low, math.inf if high is None else high
-    limited = detach(between(x, low, high))
+    limited = detach(hardtanh(x, low, high))
     return where_at_most(low, x, where_at_most(x, high, x, limited), limited)
 
 
 @spelling(aten.clamp_max)
-def clamp_max(x: Node, high: Operand) -> Node:
+def clamp_max(x: Node, high: float) -> Node:
     return clamp(x, None, high)
 
 
@@ -103,6 +106,11 @@ def hardsigmoid(x: Node) -> Node:
 @spelling(aten.hardswish)
 def hardswish(x: Node) -> Node:
     return x * hardsigmoid(x)
+
+
+@spelling(aten.hardshrink)
+def hardshrink(x: Node, limit: float = 0.5) -> Node:
+    return where_at_most(absolute(x), limit, 0, x)
 
 
 @spelling(aten.silu)

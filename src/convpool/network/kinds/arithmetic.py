@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from convpool import simd
 from convpool.network import expressions
 from convpool.network.expressions import Map, Operand, to, where_less, wide_sum
 from convpool.network.graph import FLOAT, Node, aten, require, spelling
-from convpool.network.kinds.views import reshape
+from convpool.network.kinds.leaves import number
+from convpool.network.kinds.views import expand, reshape
 
 Axes = Sequence[int] | None
 
@@ -62,14 +63,29 @@ inverse_sqrt = spelling(aten.rsqrt)(
 absolute = spelling(aten.abs)(
     Map("abs", abs, torch.abs, [lambda dy, y, x: where_less(0, x, dy, where_less(x, 0, -dy, 0))])
 )
+floor = spelling(aten.floor)(
+    Map(
+        "floor",
+        lambda x: simd.intrinsic("floor", x),
+        torch.floor,
+        [lambda dy, y, x: expand(number(0), dy.shape)],
+    )
+)
+
+_POWERS: dict[float, Callable[[Node], Node]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: lambda x: 1 / x,
+    0.5: sqrt,
+    -0.5: inverse_sqrt,
+}
 
 
 @spelling(aten.pow)
 def power(x: Node, exponent: Any) -> Node:
-    powers = {1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x, -1: lambda: 1 / x}
-    powers |= {0.5: lambda: sqrt(x), -0.5: lambda: inverse_sqrt(x)}  # type: ignore[dict-item]
-    require(exponent in powers, "its exponent is not one of ±1, ±½, 2 and 3")
-    return powers[exponent]()
+    require(exponent in _POWERS, "its exponent is not one of ±1, ±½, 2 and 3")
+    return _POWERS[exponent](x)
 
 
 def wide_mean(x: Node, axes: Sequence[int]) -> Node:
@@ -97,8 +113,8 @@ def mean(x: Node, axes: Axes = None, keep: bool = False) -> Node:
     return reduced(wide_mean(x, listed(x, axes)), listed(x, axes), keep)
 
 
-# At zero a length has no slope, and PyTorch passes no gradient.
-_length = Map(
+# The square root in a length or a deviation. At zero it has no slope, and PyTorch passes none.
+root = Map(
     "sqrt",
     sqrt.on_vectors,
     lambda x: torch.where(x == 0, 0, torch.where(x == 0, 1, x).sqrt()),
@@ -109,11 +125,11 @@ _length = Map(
 @spelling(aten.linalg_vector_norm)
 def length(x: Node, order: float = 2, axes: Axes = None, keep: bool = False) -> Node:
     require(order == 2, "it is not the Euclidean norm")
-    return reduced(_length(wide_sum(x * x, listed(x, axes))), listed(x, axes), keep)
+    return reduced(root(wide_sum(x * x, listed(x, axes))), listed(x, axes), keep)
 
 
 @spelling(aten._weight_norm)
 def weight_norm(direction: Node, size: Node, axis: int = 0) -> Node:
-    others = [a for a in range(direction.rank) if a != axis]
-    require(others, "it normalises single numbers")
+    others = [a for a in range(direction.rank) if a != axis]  # all of them, for an axis of -1
+    require(others and axis >= -1, "it normalises single numbers")
     return direction * (size / length(direction, 2, others, keep=True))

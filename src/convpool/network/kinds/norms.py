@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convpool.network.expressions import Map, multiply_add, to, where_at_most
 from convpool.network.graph import DOUBLE, FLOAT, Node, Updating, aten, require, spelling
-from convpool.network.kinds.arithmetic import Axes, inverse_sqrt, listed, reduced, wide_mean
+from convpool.network.kinds.arithmetic import Axes, inverse_sqrt, listed, reduced, root, wide_mean
 from convpool.network.kinds.joining import Join, cat
 from convpool.network.kinds.views import along, expand, reshape
 from convpool.network.layer import BATCH, CHANNELS
@@ -56,6 +56,8 @@ def normalise(x: Node, mean: Node, scale: Node, weight: Node | None, bias: Node 
 
 
 def _for_channels(x: Node, *vectors: Node | None) -> list[Node | None]:
+    sizes = {vector.size for vector in vectors if vector}
+    require(sizes <= {x.shape[CHANNELS]}, "it does not have one weight for each channel")
     return [vector and along(vector, CHANNELS, x.rank) for vector in vectors]
 
 
@@ -73,6 +75,7 @@ def batch_norm(
 ) -> Updating:
     updates = {}
     if training:
+        require(x.size > x.shape[CHANNELS], "it has one value for each channel")
         require(eps > 0, "its eps is not positive")
         found = moments(x, [axis for axis in range(x.rank) if axis != CHANNELS])
         mean, variance = found.mean, found.variance
@@ -149,7 +152,8 @@ def variance_and_mean(
     keepdim: bool = False,
     correction: float | None = None,
 ) -> list[Node]:
-    require(not isinstance(axes, bool), "it is over all numbers")
+    if isinstance(axes, bool):  # another overload, whose only option is `unbiased`
+        axes, unbiased = None, axes
     axes = listed(x, axes)
     found = moments(x, axes)
     count = x.size // found.mean.size
@@ -158,4 +162,11 @@ def variance_and_mean(
     return [reduced(y, axes, keepdim) for y in (found.variance * (count / freedom), found.mean)]
 
 
+@spelling(aten.std_mean)
+def deviation_and_mean(*given: Any, **named: Any) -> list[Node]:
+    variance, mean = variance_and_mean(*given, **named)
+    return [root(variance), mean]
+
+
 spelling(aten.var)(lambda *given, **named: variance_and_mean(*given, **named)[0])
+spelling(aten.std)(lambda *given, **named: deviation_and_mean(*given, **named)[0])

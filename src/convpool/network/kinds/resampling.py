@@ -35,7 +35,7 @@ class Nearest:
 
 
 @dataclass(frozen=True)
-class Linear:
+class Bilinear:
     size: int
     outputs: int
     step: float
@@ -46,7 +46,9 @@ class Linear:
         places = ((outputs + half) * self.step - half).clip(0, self.size - 1)
         before = places.astype(int)
         after, share = (before + 1).clip(max=self.size - 1), places - before
-        return Links(np.r_[outputs, outputs], np.r_[before, after], np.r_[1 - share, share])
+        links = np.r_[outputs, outputs], np.r_[before, after], np.r_[1 - share, share]
+        # A cell whose weight is zero is not in the window: an infinity there must not spread.
+        return Links(*(column[links[2] > 0] for column in links))
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Repeated:
 
 @dataclass(frozen=True)
 class Resample(Layer):
-    axes: tuple[Nearest | Linear | Repeated, ...]  # the height's and the width's
+    axes: tuple[Nearest | Bilinear | Repeated, ...]  # the height's and the width's
     backward: bool = False  # the gradient follows the same links the other way
 
     def _links(self) -> list[Links]:
@@ -107,13 +109,16 @@ class Resample(Layer):
 
 
 def _resize(x: Node, kind: Any, size: Any, factors: Any, centred: bool) -> Node:
-    """PyTorch steps by the factor that it was given, even if the size is then rounded."""
     require(x.rank == 4 and not isinstance(factors, float), "it is not spelt as `interpolate`")
     axes = []
     for index, old in enumerate(x.shape[2:]):
         new = size[index] if size else int(old * factors[index])
-        step = 1 / factors[index] if factors and new != old else old / new
-        if kind is Linear and not centred:  # the corners meet
+        # PyTorch steps by the factor that it was given, even if the size is then rounded...
+        step = 1 / factors[index] if factors else old / new
+        # ...except that some of its kernels, and not others, look for these two sizes first.
+        is_clear = new not in (old, 2 * old) or step == old / new
+        require(is_clear, "PyTorch's own kernels disagree about this scale factor")
+        if kind is Bilinear and not centred:  # the corners meet
             step = (old - 1) / max(new - 1, 1)
         axes.append(kind(old, new, step, centred))
     return Resample(tuple(axes))(x)
@@ -131,7 +136,7 @@ def nearest_exact(x: Node, size: Any, factors: Any = None) -> Node:
 
 @spelling(aten.upsample_bilinear2d)
 def bilinear(x: Node, size: Any, align_corners: bool, factors: Any = None) -> Node:
-    return _resize(x, Linear, size, factors, centred=not align_corners)
+    return _resize(x, Bilinear, size, factors, centred=not align_corners)
 
 
 @spelling(aten.pad)

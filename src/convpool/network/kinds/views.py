@@ -131,7 +131,7 @@ def _spell_as_reshape(name: Any) -> None:
     SPELLINGS[name] = read
 
 
-for _name in aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze:
+for _name in aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze:
     _spell_as_reshape(_name)
 
 
@@ -217,14 +217,25 @@ def split(x: Node, sizes: int | Sequence[int], axis: int = 0) -> list[Node]:
     return [slice_along(x, axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-@spelling(aten.alias, aten.clone)
-def itself(x: Node, memory_format: Any = None) -> Node:
+@spelling(aten.alias, aten.clone, aten._to_copy)
+def itself(x: Node, device: Any = None, **how_to_store: Any) -> Node:
     """Nodes never change, so a copy is as good as the original."""
+    require(device is None or device.type in ("cpu", "meta"), "it leaves the CPU")
     return x
+
+
+@spelling(aten.repeat)
+def repeat(x: Node, times: Sequence[int]) -> Node:
+    pairs = list(zip(times, with_rank(x, len(times)).shape, strict=True))
+    spaced = reshape(x, [n for count, size in pairs for n in (1, size)[count == 1 :]])
+    repeated = expand(spaced, [n for count, size in pairs for n in (count, size)[count == 1 :]])
+    require(0 < repeated.size and repeated.rank <= 8, "it repeats too little, or along many axes")
+    return reshape(repeated, [count * size for count, size in pairs])
 
 
 @spelling(aten.pixel_shuffle)
 def pixel_shuffle(x: Node, factor: int) -> Node:
+    require(x.rank == 4, "its input is not a batch of images")
     n, c, h, w = x.shape
     cells = reshape(x, (n, c // factor**2, factor, factor, h, w))
     return reshape(permute(cells, (0, 1, 4, 2, 5, 3)), (n, c // factor**2, h * factor, w * factor))
@@ -232,6 +243,7 @@ def pixel_shuffle(x: Node, factor: int) -> Node:
 
 @spelling(aten.pixel_unshuffle)
 def pixel_unshuffle(x: Node, factor: int) -> Node:
+    require(x.rank == 4, "its input is not a batch of images")
     n, c, h, w = x.shape
     cells = reshape(x, (n, c, h // factor, factor, w // factor, factor))
     return reshape(permute(cells, (0, 1, 3, 5, 2, 4)), (n, c * factor**2, h // factor, w // factor))
