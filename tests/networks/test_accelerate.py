@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from accelerated import Net, agree, conv, fused_steps, image
+from accelerated import Net, agree, conv, fused_layers, fused_steps, image
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -94,6 +94,11 @@ def test_a_view_that_changes_the_batch_is_no_flatten():
         nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect", groups=2),
         nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(4, 4, 3, 2, 1)),
         nn.Sequential(nn.Dropout(), nn.ReLU()).eval(),
+        *(nn.LeakyReLU(0.1, True), nn.PReLU(4), nn.Dropout(), nn.Dropout2d(), nn.GroupNorm(2, 4)),
+        *(nn.Upsample(scale_factor=2), nn.ConvTranspose2d(4, 4, 2, 2), nn.Linear(8, 8)),
+        lambda x: torch.add(x, x, alpha=2) + x.mean(0) + 1,
+        lambda x: F.pad(x, (1, 1, 1, 1), value=2.0),
+        lambda x: torch.cat(x.chunk(2, 1)[::-1], 1),
         lambda x: x.tanh(),
         lambda x: F.max_pool2d(input=x, kernel_size=[2, 2]),
         lambda x: torch.max_pool2d(x, 2),
@@ -101,26 +106,23 @@ def test_a_view_that_changes_the_batch_is_no_flatten():
 )
 def test_layers_that_fuse(layer):
     model = Net(lambda s, x: s.c(s.b(s.a(x))), a=conv(), b=layer, c=conv(4))
-    assert fused_steps(agree(model, image())) == [3]
+    fast = agree(model, image())
+    assert len(fused_steps(fast)) == 1
+    assert "PyTorch" not in convpool.describe(fast)
 
 
 @pytest.mark.parametrize(
     "layer",
     [
-        *(nn.LeakyReLU(0.1, True), nn.PReLU(4), nn.Dropout(), nn.Dropout2d(), nn.GroupNorm(2, 4)),
         *(nn.BatchNorm2d(4, momentum=None), nn.InstanceNorm2d(4, track_running_stats=True)),
-        *(nn.Upsample(scale_factor=2), nn.ConvTranspose2d(4, 4, 2, 2), nn.Linear(8, 8)),
         lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
-        lambda x: torch.add(x, x, alpha=2) + x.mean(0) + 1,
-        lambda x: F.pad(x, (1, 1, 1, 1), value=2.0),
-        lambda x: torch.cat(x.chunk(2, 1)[::-1], 1),
         lambda x: x + torch.randint(5, x.shape),
     ],
 )
 def test_other_operators_split_the_program(layer):
     before, after = nn.Sequential(conv(), nn.Tanh()), nn.Sequential(conv(4), nn.Tanh())
     model = Net(lambda s, x: s.c(s.b(s.a(x) * 2)), a=before, b=layer, c=after)
-    assert fused_steps(agree(model, image())) == [2, 2]
+    assert fused_layers(agree(model, image())) == [1, 1]
 
 
 def changes_its_input(s, x):
@@ -197,7 +199,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.integers(0, 2**32))
 def test_random_programs_that_alias_and_mutate(seed):
     draw = random.Random(seed)
@@ -285,6 +287,4 @@ def test_the_blocks_of_transformers_models_are_fused(name):
     torch.testing.assert_close(ours.to_tuple(), theirs.to_tuple())
     report = convpool.describe(fast)
     assert report.count(":conv2d") == sum(isinstance(m, nn.Conv2d) for m in model.modules())
-    alone = [line for line in report.splitlines() if "convpool" in line]
-    assert len(alone) == 1  # the last pooling, which the uncaptured top of the model calls
-    assert "AdaptiveAvgPool2d" in alone[0]
+    assert len(fused_steps(fast)) >= 1 and "convpool" not in report

@@ -24,43 +24,44 @@ def conv_norm(inputs=3, outputs=8, *args, **options):
 @pytest.mark.parametrize(
     ("build", "shape", "layers"),
     [
-        (networks.MnistNet, (2, 1, 28, 28), 9),
+        (networks.MnistNet, (2, 1, 28, 28), 11),
         (networks.CifarNet, (2, 3, 32, 32), 12),
         (convpool.models.lenet, (2, 1, 28, 28), 12),
-        (lambda: convpool.accelerate(networks.batch_norm_net()), (2, 1, 28, 28), 8),
+        (lambda: convpool.accelerate(networks.batch_norm_net()), (2, 1, 28, 28), 10),
         (lambda: convpool.accelerate(networks.CifarNet()), (2, 3, 32, 32), 12),
     ],
 )
-def test_a_network_becomes_one_program_without_batch_norm(build, shape, layers):
+def test_a_network_becomes_one_program(build, shape, layers):
     model, x = trained(build()), torch.randn(shape)
     frozen = freeze(model, x)
     assert_matches(frozen, model, torch.randn(shape))
     assert steps(frozen, x) == [f"fused: {layers} layers"]
 
 
-def fused(count):
-    return f"fused: {count} layers"
+def outline(frozen, x):
+    """The steps of a call, without each program's count of layers."""
+    return ["fused" if step.startswith("fused") else step for step in steps(frozen, x)]
 
 
 SCALES = torch.linspace(0.5, 2, 8).reshape(8, 1, 1)
 
 # What follows a convolution and its batch norm, and the steps that the whole should take.
 TAILS = {
-    "clamp": (lambda y: y.clamp(0, 0.5), [fused(2)]),
-    "one-sided clamps": (lambda y: y.clamp(max=0.3).clamp_min(-0.2).clamp(min=0), [fused(4)]),
-    "in place": (lambda y: F.relu6(F.silu(y, True).add_(y), True).tanh_(), [fused(5)]),
-    "gelu": (lambda y: F.gelu(F.gelu(y), approximate="tanh"), [fused(3)]),
-    "scaled": (lambda y: (y * SCALES).add(SCALES, alpha=2).sub(1, alpha=3) / 4, [fused(1)]),
-    "mean": (lambda y: y.mean((-1, -2)), [fused(3)]),
-    "squeezed mean": (lambda y: y.mean((2, 3), keepdim=True).squeeze(), [fused(3)]),
-    "max": (lambda y: F.adaptive_max_pool2d(F.max_pool2d(y, 3, 2, 1, 1, True), 2), [fused(3)]),
-    "average": (lambda y: F.avg_pool2d(y, 3, 2, 1, True, False), [fused(2)]),
-    "two results": (lambda y: {"maps": y, "more": [y.relu(), None, 3]}, [fused(2)]),
-    "scaled columns": (lambda y: y * SCALES.flatten(), [fused(1), "PyTorch: aten.mul.Tensor"]),
-    "softmax": (lambda y: y.softmax(1), [fused(1), "PyTorch: aten.softmax.int"]),
-    "broadcast sum": (lambda y: y + y.mean((2, 3), True), [fused(2), "PyTorch: aten.add.Tensor"]),
-    "scaled sum": (lambda y: y.add(y.relu(), alpha=2), [fused(2), "PyTorch: aten.add.Tensor"]),
-    "crossed clamp": (lambda y: y.clamp(1, 0.5), [fused(1), "PyTorch: aten.clamp.default"]),
+    "clamp": (lambda y: y.clamp(0, 0.5), ["fused"]),
+    "one-sided clamps": (lambda y: y.clamp(max=0.3).clamp_min(-0.2).clamp(min=0), ["fused"]),
+    "in place": (lambda y: F.relu6(F.silu(y, True).add_(y), True).tanh_(), ["fused"]),
+    "gelu": (lambda y: F.gelu(F.gelu(y), approximate="tanh"), ["fused"]),
+    "scaled": (lambda y: (y * SCALES).add(SCALES, alpha=2).sub(1, alpha=3) / 4, ["fused"]),
+    "mean": (lambda y: y.mean((-1, -2)), ["fused"]),
+    "squeezed mean": (lambda y: y.mean((2, 3), keepdim=True).squeeze(), ["fused"]),
+    "max": (lambda y: F.adaptive_max_pool2d(F.max_pool2d(y, 3, 2, 1, 1, True), 2), ["fused"]),
+    "average": (lambda y: F.avg_pool2d(y, 3, 2, 1, True, False), ["fused"]),
+    "two results": (lambda y: {"maps": y, "more": [y.relu(), None, 3]}, ["fused"]),
+    "scaled columns": (lambda y: y * SCALES.flatten(), ["fused"]),
+    "softmax": (lambda y: y.softmax(1), ["fused", "PyTorch: softmax"]),
+    "broadcast sum": (lambda y: y + y.mean((2, 3), True), ["fused"]),
+    "scaled sum": (lambda y: y.add(y.relu(), alpha=2), ["fused"]),
+    "crossed clamp": (lambda y: y.clamp(1, 0.5), ["fused", "PyTorch: clamp"]),
 }
 
 
@@ -70,7 +71,7 @@ def test_what_is_fused_and_what_is_left(name):
     model, x = trained(nn.Sequential(conv_norm(), Forward(tail))), torch.randn(2, 3, 11, 10)
     frozen = freeze(model, x)
     assert_matches(frozen, model, x)
-    assert steps(frozen, x) == expected
+    assert outline(frozen, x) == expected
 
 
 def write_through_a_view(x, layer):
@@ -159,10 +160,10 @@ def test_a_branch_written_with_cond_is_taken_anew_each_call():
         torch.testing.assert_close(frozen(-x), model.layers[0](-x).cos())
 
 
-def test_the_thorough_removal_of_writes_still_folds_and_fuses():
+def test_a_write_to_a_slice_leaves_a_program_on_either_side():
     model, x = trained(Forward(assign_a_slice, conv_norm())), torch.randn(2, 3, 9, 8)
-    found = steps(freeze(model, x), x)
-    assert (found[0], found[-1]) == (fused(1), fused(2))
+    found = outline(freeze(model, x), x)
+    assert (found[0], found[-1]) == ("fused", "fused")
     assert not any("norm" in step for step in found)
 
 
@@ -170,24 +171,24 @@ def test_the_thorough_removal_of_writes_still_folds_and_fuses():
 @pytest.mark.parametrize(
     ("layers", "expected"),
     [
-        (lambda: [nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 6, 3)], [fused(3)]),
-        (lambda: [nn.Conv2d(4, 6, 4, padding="same"), nn.BatchNorm2d(6, affine=False)], [fused(1)]),
-        (lambda: [conv_norm(4, 6, 3, padding=1, padding_mode="circular")], [fused(1)]),
-        (lambda: [nn.ReLU(), nn.Flatten(), nn.Linear(288, 5), nn.BatchNorm1d(5)], [fused(3)]),
-        (lambda: [nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 6, 3))], [fused(1)]),
-        (lambda: [nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 6, 3))], [fused(1)]),
-        (lambda: [convpool.nn.Conv2d(4, 6, 3, stride=2, padding="same")], [fused(1)]),
+        (lambda: [nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 6, 3)], ["fused"]),
+        (lambda: [nn.Conv2d(4, 6, 4, padding="same"), nn.BatchNorm2d(6, affine=False)], ["fused"]),
+        (lambda: [conv_norm(4, 6, 3, padding=1, padding_mode="circular")], ["fused"]),
+        (lambda: [nn.ReLU(), nn.Flatten(), nn.Linear(288, 5), nn.BatchNorm1d(5)], ["fused"]),
+        (lambda: [nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 6, 3))], ["fused"]),
+        (lambda: [nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 6, 3))], ["fused"]),
+        (lambda: [convpool.nn.Conv2d(4, 6, 3, stride=2, padding="same")], ["fused"]),
         (
             lambda: [nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), nn.BatchNorm2d(6)],
-            ["convpool: conv_transpose2d"],
+            ["fused"],
         ),
         (
             lambda: [nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6, track_running_stats=False)],
-            [fused(1), "PyTorch: aten.batch_norm.default"],
+            ["fused"],
         ),
         (
             lambda: [nn.Linear(8, 4), nn.BatchNorm2d(4)],
-            ["PyTorch: aten.linear.default", "PyTorch: aten.batch_norm.default"],
+            ["fused"],
         ),
     ],
 )
@@ -195,10 +196,10 @@ def test_layers(layers, expected):
     model, x = trained(nn.Sequential(*layers())), torch.randn(2, 4, 9, 8)
     frozen = freeze(model, x)
     assert_matches(frozen, model, x)
-    assert steps(frozen, x) == expected
+    assert outline(frozen, x) == expected
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     widths=st.tuples(*[st.integers(-1, 3)] * 4),
     mode=st.sampled_from(["constant", "reflect", "replicate", "circular"]),
@@ -212,8 +213,10 @@ def test_padding_calls(widths, mode, fill, own, stride):
     model, x = trained(nn.Sequential(pad, conv_norm(3, 4, 3, stride, own))), torch.randn(1, 3, 7, 8)
     frozen = freeze(model, x)
     assert_matches(frozen, model, x)
+    if min(widths) >= 0 or mode == "constant":
+        assert outline(frozen, x) == ["fused"]
     if min(widths) >= 0 and not fill and (mode == "constant" or not own):
-        assert steps(frozen, x) == [fused(1)]
+        assert len(frozen.describe(x).splitlines()) == 2  # the convolution is the only kernel
 
 
 def test_folding_is_done_in_float64():

@@ -93,7 +93,7 @@ TAKEN = {
 }
 
 LEFT = {
-    "programs have no flip": lambda x, w: x.flip(1),
+    "programs have no cumsum": lambda x, w: x.cumsum(1),
     "it is given a tensor to write to": lambda x, w: torch.add(x.data, 1, out=torch.empty_like(x)),
     "it rounds": lambda x, w: x.div(0.7, rounding_mode="floor"),
     "its exponent is not one of ±1, ±½, 2 and 3": lambda x, w: (-2.0) ** x.detach().floor(),
@@ -122,7 +122,7 @@ def test_with_constants(name):
     check_folded(after_a_layer(TAKEN[name]), torch.randn(SHAPE))
 
 
-# PyTorch has no second derivative of the first two, and that of the last fails `gradgradcheck`.
+# PyTorch has no second derivative of the first two, and its own for the last fails `gradgradcheck`.
 @pytest.mark.parametrize("name", sorted(TAKEN.keys() - {"hard", "shuffles", "weight norm"}))
 def test_second_derivatives(name):
     """They come from each kind's `reference`."""

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from convpool import ops
 from convpool.capture.partition import Left, Stretch, example, partition
 from convpool.capture.precomputing import precomputed
-from convpool.capture.script import Line, Script, attribute, function_of
-from convpool.capture.segment import Segment, Store
+from convpool.capture.script import Statement, Script, attribute, function_of
+from convpool.capture.segment import FusedSegment, Store
 from convpool.capture.strides import tensors_in
 from convpool.capture.triton_chains import with_triton_chains
 from convpool.ops.on_gpu import TRITON
@@ -49,8 +49,8 @@ class Lowered:
         self._graph, self._algorithm = graph, algorithm
         nodes = list(graph.graph.nodes)
         calls, constants = precomputed(nodes, constants)
-        self._pieces: list[Segment | Left] = [
-            Segment(piece, constants, store, self._unfused(piece))
+        self._pieces: list[FusedSegment | Left] = [
+            FusedSegment(piece, constants, store, self._unfused(piece))
             if isinstance(piece, Stretch)
             else piece
             for piece in self._partition(calls)
@@ -73,14 +73,14 @@ class Lowered:
     def _unfused(self, stretch: Stretch) -> Script:
         return Script.of([self._line(Left(node, "")) for node in stretch.calls], stretch.escaping())
 
-    def _line(self, piece: Segment | Left) -> Line:
-        if isinstance(piece, Segment):
-            return Line(tuple(piece.outputs), piece, tuple(piece.inputs), {})
+    def _line(self, piece: FusedSegment | Left) -> Statement:
+        if isinstance(piece, FusedSegment):
+            return Statement(tuple(piece.outputs), piece, tuple(piece.inputs), {})
         node = piece.node
         if not self._is_ours(node):
-            return Line(node, function_of(node), node.args, node.kwargs)
+            return Statement(node, function_of(node), node.args, node.kwargs)
         wish = {"algorithm": self._algorithm} if self._algorithm else {}
-        return Line(node, _OURS[node.target], node.args, {**node.kwargs, **wish})
+        return Statement(node, _OURS[node.target], node.args, {**node.kwargs, **wish})
 
     def _is_ours(self, node: fx.Node) -> bool:
         """PyTorch computes in half precision, where we would only convert."""
@@ -100,7 +100,7 @@ class Lowered:
                 parts.append(part)
         return parts
 
-    def _parts_of(self, piece: Segment | Left) -> list[Part]:
+    def _parts_of(self, piece: FusedSegment | Left) -> list[Part]:
         if isinstance(piece, Left):
             left = [piece]
         elif isinstance(piece.latest, str):
@@ -114,9 +114,9 @@ class Lowered:
         ]
 
 
-def _fetch(node: fx.Node, constants: Mapping[fx.Node, Tensor]) -> Line:
+def _fetch(node: fx.Node, constants: Mapping[fx.Node, Tensor]) -> Statement:
     look_up: Any = constants.get if node in constants else attribute
-    return Line(node, functools.partial(look_up, node), (), {})
+    return Statement(node, functools.partial(look_up, node), (), {})
 
 
 def _notable(calls: Sequence[fx.Node]) -> list[fx.Node]:

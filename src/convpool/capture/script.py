@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx.node import map_arg
 
 
-class Line(NamedTuple):
+class Statement(NamedTuple):
     """`results = function(*arguments, **keywords)`, where graph nodes stand for their values."""
 
     results: fx.Node | tuple[fx.Node, ...]
@@ -41,17 +41,17 @@ def attribute(node: fx.Node) -> Any:
 
 
 class Script:
-    def __init__(self, inputs: Sequence[fx.Node], lines: Sequence[Line], outputs: Any) -> None:
+    def __init__(self, inputs: Sequence[fx.Node], lines: Sequence[Statement], outputs: Any) -> None:
         self.inputs, self.outputs = inputs, outputs
         needed = set(inputs)
         map_arg(outputs, needed.add)
-        self.lines: list[tuple[Line, set[fx.Node]]] = []  # each with what is dead after it
+        self.lines: list[tuple[Statement, set[fx.Node]]] = []  # each with what is dead after it
         for line in reversed(lines):
             self.lines.insert(0, (line, set(line.reads) - needed))
             needed.update(line.reads)
 
     @staticmethod
-    def of(lines: Sequence[Line], outputs: Any) -> Script:
+    def of(lines: Sequence[Statement], outputs: Any) -> Script:
         """Its inputs are all that the lines read and do not make."""
         made = {line.results for line in lines}
         reads = dict.fromkeys(node for line in lines for node in line.reads)

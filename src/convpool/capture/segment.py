@@ -60,7 +60,7 @@ def _size(plan: Planned | str) -> int:
     return LEAST_PLAN_BYTES + (0 if isinstance(plan, str) else plan.nbytes)
 
 
-class Segment:
+class FusedSegment:
     """Call it with the values of `inputs`, to get those of `outputs`."""
 
     def __init__(

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from convpool import ops
 from convpool.capture.partition import Stretch, example, plain
-from convpool.capture.script import Line, Script
+from convpool.capture.script import Statement, Script
 from convpool.gpu import families
 from convpool.gpu.families import Activation
 from convpool.network.graph import Node, Unsupported
@@ -33,8 +33,8 @@ _ACTIVATIONS = {
 }
 
 
-def with_triton_chains(lines: Sequence[Line]) -> list[Line]:
-    done: list[Line] = []
+def with_triton_chains(lines: Sequence[Statement]) -> list[Statement]:
+    done: list[Statement] = []
     index = 0
     while index < len(lines):
         chains = (lines[index : index + length] for length in (3, 2) if _is_wanted(lines[index]))
@@ -44,14 +44,14 @@ def with_triton_chains(lines: Sequence[Line]) -> list[Line]:
     return done
 
 
-def _is_wanted(line: Line) -> bool:
+def _is_wanted(line: Statement) -> bool:
     if line.function is not ops.conv2d or not isinstance(line.results, fx.Node):
         return False
     by_default = example(line.results).is_cuda and families.is_default("block")
     return by_default or line.keywords.get("algorithm") == TRITON
 
 
-def _is_one_kernel(lines: Sequence[Line]) -> bool:
+def _is_one_kernel(lines: Sequence[Statement]) -> bool:
     nodes: list[Any] = [line.results for line in lines]
     if len(lines) < 2 or not all(isinstance(node, fx.Node) for node in nodes):
         return False
@@ -65,11 +65,11 @@ def _is_one_kernel(lines: Sequence[Line]) -> bool:
 
 
 class TritonChain:
-    def __init__(self, lines: Sequence[Line]) -> None:
+    def __init__(self, lines: Sequence[Statement]) -> None:
         nodes: list[Any] = [line.results for line in lines]
         self.unfused = Script.of(lines, nodes[-1])
         self.layers = functools.lru_cache(256)(functools.partial(_layers, nodes))
-        self.line = Line(nodes[-1], self, tuple(self.unfused.inputs), {})
+        self.line = Statement(nodes[-1], self, tuple(self.unfused.inputs), {})
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         layers = self.layers(tuple(x.shape for x in tensors))

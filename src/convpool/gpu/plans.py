@@ -13,7 +13,7 @@ from convpool.gpu import block, convolution, launching, pooling
 from convpool.gpu.families import Activation
 from convpool.gpu.launching import (
     THREADS,
-    Program,
+    TritonProgram,
     describe,
     images,
     programs,
@@ -33,7 +33,7 @@ def plan_conv(
     y: Tensor,
     algorithm: str,
     transposed: bool = False,
-) -> Program:
+) -> TritonProgram:
     shapes = (conv.input_shape, conv.output_shape)[:: -1 if transposed else 1]
     _check([x, y, w], [*shapes, conv.weight_shape])
     _check([bias], [y.shape[1:2]])
@@ -44,17 +44,17 @@ def plan_conv(
         tensors = images(x), images(w), _dense(bias), images(y)
         launching.start(convolution.convolve, programs(tiles), *tensors, *fixed)
 
-    return Program(run, describe("convolution", tiles))
+    return TritonProgram(run, describe("convolution", tiles))
 
 
-def plan_conv_input_grad(conv: Convolution, *tensors: Any, algorithm: str) -> Program:
+def plan_conv_input_grad(conv: Convolution, *tensors: Any, algorithm: str) -> TritonProgram:
     dy, w, bias, dx = tensors
     return plan_conv(conv, dy, w, bias, dx, algorithm, transposed=True)
 
 
 def plan_conv_weight_grad(
     conv: Convolution, x: Tensor, dy: Tensor, dw: Tensor, db: Tensor | None, algorithm: str
-) -> Program:
+) -> TritonProgram:
     """Shares of the pixels are summed apart, and a second kernel adds them up in a fixed order."""
     _check([x, dy, dw], [conv.input_shape, conv.output_shape, conv.weight_shape])
     channels, taps = conv.out_channels, math.prod(conv.weight_shape[1:]) + 1
@@ -84,19 +84,19 @@ def plan_conv_weight_grad(
             convolution.add_shares, programs(ends), sums, images(dw), db, shares, *sliding, ends
         )
 
-    return Program(run, describe(f"weight sums in {shares} shares", tiles))
+    return TritonProgram(run, describe(f"weight sums in {shares} shares", tiles))
 
 
 def plan_pool(
     pool: Pooling, x: Tensor, y: Tensor, channels_last: bool, keep: str | None
-) -> Program:
+) -> TritonProgram:
     _check([x, y], [pool.input_shape, pool.output_shape])
     return _plan_pool(pooling.pool, pool, x, y, channels_last, keep)
 
 
 def plan_pool_grad(
     pool: Pooling, dy: Tensor, dx: Tensor, channels_last: bool, keep: str | None
-) -> Program:
+) -> TritonProgram:
     _check([dx, dy], [pool.input_shape, pool.output_shape])
     if (keep is None) != (pool.mode == "avg"):
         raise ValueError(f"the gradient of {pool.mode} pooling cannot use keep={keep!r}")
@@ -110,7 +110,7 @@ def _plan_pool(
     target: Tensor,
     channels_last: bool,
     keep: str | None,
-) -> Program:
+) -> TritonProgram:
     rows, columns = _windows(pool.height), _windows(pool.width)
     rule = pooling.Rule(
         *_fixed(pool.mode, pool.count_include_pad, pool.divisor or 0, keep == "indices")
@@ -136,12 +136,12 @@ def _plan_pool(
             tiles,
         )
 
-    return Program(run, describe(f"{pool.mode} pooling", tiles), winners.nbytes)
+    return TritonProgram(run, describe(f"{pool.mode} pooling", tiles), winners.nbytes)
 
 
 def plan_block(
     conv: Convolution, activation: Activation, pool: Pooling, x: Tensor, w: Tensor, y: Tensor
-) -> Program:
+) -> TritonProgram:
     """It is called with x, w, a bias or None, y, and the slopes or None."""
     _check([x, w, y], [conv.input_shape, conv.weight_shape, pool.output_shape])
     slopes = y.new_empty(conv.output_shape)
@@ -152,10 +152,12 @@ def plan_block(
         tensors = images(x), images(w), _dense(bias), images(y), images(slopes)
         launching.start(block.block, programs(tiles), *tensors, *fixed)
 
-    return Program(run, describe("convolution, activation and pooling", tiles))
+    return TritonProgram(run, describe("convolution, activation and pooling", tiles))
 
 
-def plan_block_grad(activation: Activation, pool: Pooling, dy: Tensor, slopes: Tensor) -> Program:
+def plan_block_grad(
+    activation: Activation, pool: Pooling, dy: Tensor, slopes: Tensor
+) -> TritonProgram:
     """It is called with dy, the slopes, and a result like them."""
     _check([dy, slopes], [pool.output_shape, pool.input_shape])
     tiles, ending = tile(slopes.shape, slopes, [dy]), _ending(activation, pool)
@@ -170,7 +172,7 @@ def plan_block_grad(activation: Activation, pool: Pooling, dy: Tensor, slopes: T
             tiles,
         )
 
-    return Program(run, describe("slopes", tiles))
+    return TritonProgram(run, describe("slopes", tiles))
 
 
 def _ending(activation: Activation, pool: Any) -> block.Ending:

@@ -22,7 +22,7 @@ Layers = tuple[Convolution, Activation, Pooling | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class BlockPlan:
     step: Forward
     activation: Activation
     pool: Pooling
@@ -42,7 +42,7 @@ def run_block(layers: Layers, tensors: Tensors, unfused: Callable[..., Tensor]) 
 
 
 @lru_cache(256)
-def _plan(layers: Layers, layouts: Layouts, recording: bool) -> Block | None:
+def _plan(layers: Layers, layouts: Layouts, recording: bool) -> BlockPlan | None:
     conv, activation, pooling = layers
     x, w, bias = inputs = examples(layouts)
     if x.dim() != 4 or not x.numel() or x.dtype != torch.float32:
@@ -67,7 +67,7 @@ def _plan(layers: Layers, layouts: Layouts, recording: bool) -> Block | None:
     y = empty(x, pool.output_shape, step.channels_last)
     slopes = step.empty_outputs(x)[0] if recording else None
     program = on_gpu.planners(on_gpu.TRITON).plan_block(step.conv, activation, pool, x, w, y)
-    return Block(step, activation, pool, bind_tensors(program, inputs, [y, slopes]))
+    return BlockPlan(step, activation, pool, bind_tensors(program, inputs, [y, slopes]))
 
 
 def _tiles_evenly(axis: Any) -> bool:
@@ -79,7 +79,7 @@ def _without_spare(conv: Axis, pool: Any) -> Axis:
 
 
 @lru_cache(256)
-def _way_back(block: Block, layouts: Layouts) -> Launcher:
+def _way_back(block: BlockPlan, layouts: Layouts) -> Launcher:
     dy, slopes = inputs = examples(layouts)
     program = on_gpu.planners(on_gpu.TRITON).plan_block_grad(
         block.activation, block.pool, dy, slopes
@@ -89,7 +89,9 @@ def _way_back(block: Block, layouts: Layouts) -> Launcher:
 
 class TritonBlock(Function):
     @staticmethod
-    def forward(ctx: Any, block: Block, unfused: Callable[..., Tensor], *tensors: Any) -> Tensor:
+    def forward(
+        ctx: Any, block: BlockPlan, unfused: Callable[..., Tensor], *tensors: Any
+    ) -> Tensor:
         y, slopes = block.launch(tensors)
         ctx.block, ctx.unfused, ctx.bias = block, unfused, Remembered(tensors[2:])
         ctx.save_for_backward(*tensors[:2], slopes)

@@ -40,7 +40,7 @@ class Pattern(NamedTuple):
     step: int
 
 
-class Walk(NamedTuple):
+class PlaneWalk(NamedTuple):
     width: int  # lanes in a vector
     block: int  # planes that are pooled together, in several vectors
     patterns: tuple[Pattern, Pattern] | None
@@ -53,7 +53,7 @@ class Target(NamedTuple):
     first_code: Number
 
 
-def _targets(out: Array, tables: tuple[Array, ...], walk: Walk) -> Iterator[Target]:
+def _targets(out: Array, tables: tuple[Array, ...], walk: PlaneWalk) -> Iterator[Target]:
     planes, height, width, length = out.shape
     periods = [len(pattern.links) for pattern in walk.patterns] if walk.patterns else [1, 1]
     with (
@@ -111,7 +111,7 @@ def _first_code(h: Number, w: Number, rows: Array, columns: Array) -> Number:
 
 
 @kernel(f"ahwv aHWv ahwv {TABLES}", fixed="vx")
-def average(out: Array, x: Array, divisor: Array | None, *tables: Array, walk: Walk) -> None:
+def average(out: Array, x: Array, divisor: Array | None, *tables: Array, walk: PlaneWalk) -> None:
     for target, vectors, sources, _ in _targets(out, tables, walk):
         sums = {v: Variable(constant(0, x.dtype, walk.width)) for v in vectors}
         for source, _ in sources:
@@ -122,7 +122,7 @@ def average(out: Array, x: Array, divisor: Array | None, *tables: Array, walk: W
 
 
 @kernel(f"ahwv aHWv aHWv {TABLES}", fixed="vx")
-def spread(dx: Array, dy: Array, share: Array | None, *tables: Array, walk: Walk) -> None:
+def spread(dx: Array, dy: Array, share: Array | None, *tables: Array, walk: PlaneWalk) -> None:
     """The gradient of `average`: each cell collects its share from every window that holds it."""
     for target, vectors, sources, _ in _targets(dx, tables, walk):
         sums = {v: Variable(constant(0, dx.dtype, walk.width)) for v in vectors}
@@ -137,7 +137,7 @@ def spread(dx: Array, dy: Array, share: Array | None, *tables: Array, walk: Walk
 
 @kernel(f"ahwv aHWv ahwv {TABLES}", fixed="vx")
 def choose(
-    out: Array, x: Array, choices: Array | None, *tables: Array, walk: Walk, largest: bool
+    out: Array, x: Array, choices: Array | None, *tables: Array, walk: PlaneWalk, largest: bool
 ) -> None:
     """Max or min pooling. A NaN wins; of equal values the first does, as in PyTorch."""
     worst = constant(-math.inf if largest else math.inf, x.dtype, walk.width)
@@ -158,7 +158,7 @@ def choose(
 
 
 @kernel(f"ahwv aHWv aHWv {TABLES}", fixed="vx")
-def route(dx: Array, dy: Array, choices: Array, *tables: Array, walk: Walk) -> None:
+def route(dx: Array, dy: Array, choices: Array, *tables: Array, walk: PlaneWalk) -> None:
     """The gradient of `choose`: each cell collects from the windows that chose it."""
     code_type = _code_type(dx, choices)
     for target, vectors, sources, _ in _targets(dx, tables, walk):

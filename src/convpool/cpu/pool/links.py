@@ -38,7 +38,7 @@ class Sources(NamedTuple):
         return self._replace(positions=range(old.start - origin, old.stop - origin, old.step))
 
 
-class Piece(NamedTuple):
+class LinkedPiece(NamedTuple):
     """Some targets of a tile, with their links. Positions count from the tile's corner."""
 
     first: int
@@ -46,22 +46,22 @@ class Piece(NamedTuple):
     pattern: Pattern | None = None
 
     def table(self, axis: str) -> View:
-        """A row for each target, with the columns that `pool_kernels` names."""
+        """A row for each target, with the columns that `kernels.py` names."""
         rows = [(len(at), at.start, at.step, code, step) for at, code, step in self.sources]
         return recorder().table(axis + "x", np.array(rows, INT))
 
 
 class Linked(NamedTuple):
     source: Span  # the part of the other side that a span of targets leads to
-    pieces: list[Piece]
+    pieces: list[LinkedPiece]
 
 
 # The links along an axis that a pass does not pool.
-UNPOOLED = Linked(Span(0, 1), [Piece(0, [Sources(range(1))], Pattern((((0, 0),),), 1))])
+UNPOOLED = Linked(Span(0, 1), [LinkedPiece(0, [Sources(range(1))], Pattern((((0, 0),),), 1))])
 
 
 @dataclass(frozen=True)
-class Links:
+class WindowLinks:
     axis: Axis | AdaptiveAxis
     backward: bool = False
     code_step: int = 1  # a choice's code is its tap (or, if `absolute`, its cell) times this
@@ -120,19 +120,19 @@ class Links:
     def _source_step(self) -> int:
         return 1 if self.backward or not isinstance(self.axis, Axis) else self.axis.stride
 
-    def _pieces(self, first: int, sources: list[Sources]) -> list[Piece]:
+    def _pieces(self, first: int, sources: list[Sources]) -> list[LinkedPiece]:
         """Set the interior, where the links repeat, apart from the edges."""
         begin = max(self.interior.start - first, 0)
         periods = (min(self.interior.stop - first, len(sources)) - begin) // self.period
         end, repeating = begin + periods * self.period, sources[begin : begin + self.period]
         count = sum(len(each.positions) for each in repeating)
         if periods < 1 or self.period > LONGEST_PERIOD or not 0 < count <= MOST_PATTERN_LINKS:
-            return [Piece(0, sources)]
+            return [LinkedPiece(0, sources)]
         pattern = Pattern(tuple(each.links() for each in repeating), self._source_step)
         pieces = (
-            Piece(0, sources[:begin]),
-            Piece(begin, sources[begin:end], pattern),
-            Piece(end, sources[end:]),
+            LinkedPiece(0, sources[:begin]),
+            LinkedPiece(begin, sources[begin:end], pattern),
+            LinkedPiece(end, sources[end:]),
         )
         return [piece for piece in pieces if piece.sources]
 

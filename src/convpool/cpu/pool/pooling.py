@@ -11,10 +11,9 @@ import operator
 
 import numpy as np
 
-from convpool.cpu.pool import scatter as pool_scatter
-from convpool.cpu.pool import stencil as pool_stencil
-from convpool.cpu.pool.links import Links, counts, most_taps
-from convpool.cpu.pool.passes import MOST_VECTORS, Pass
+from convpool.cpu.pool import scatter, stencil
+from convpool.cpu.pool.links import WindowLinks, counts, most_taps
+from convpool.cpu.pool.passes import MOST_VECTORS, PoolingPass
 from convpool.cpu.tiles.axes import full_width
 from convpool.cpu.tiles.copying import copy
 from convpool.cpu.tiles.elementwise import apply, number
@@ -57,10 +56,10 @@ def record_pooling(
             choices.append(View(kept.buffer, start, shape, dense(shape)))
     if is_global(pool):
         return _average_planes(pool, source, target, backward)
-    if not backward and pool_stencil.is_faster(pool, source, target):
-        return pool_stencil.average(pool, source, target)
-    if backward and keep == "choices" and pool_scatter.is_faster(pool, channels_last):
-        return pool_scatter.scatter(pool, source, target, choices, channels_last)
+    if not backward and stencil.is_faster(pool, source, target):
+        return stencil.average(pool, source, target)
+    if backward and keep == "choices" and scatter.is_faster(pool, channels_last):
+        return scatter.scatter(pool, source, target, choices, channels_last)
     return _pool_tiles(pool, source, target, steps, choices, backward)
 
 
@@ -68,10 +67,10 @@ def pool_keeping_choices(
     pool: Pooling, source: View, target: View, choices: View, backward: bool
 ) -> str:
     """Max pooling of small windows in channels-last, where `choices` is shaped like the output."""
-    if backward and pool_scatter.is_faster(pool, channels_last=True):
-        return pool_scatter.scatter(pool, source, target, [choices], channels_last=True)
+    if backward and scatter.is_faster(pool, channels_last=True):
+        return scatter.scatter(pool, source, target, [choices], channels_last=True)
     return _pool_tiles(
-        pool, source, target, [Pass("hw", "c", pool.mode, backward)], [choices], backward
+        pool, source, target, [PoolingPass("hw", "c", pool.mode, backward)], [choices], backward
     )
 
 
@@ -80,7 +79,9 @@ def is_global(pool: Pooling) -> bool:
     return pool.mode == "avg" and all(_is_whole(_axis(pool, axis)) for axis in "hw")
 
 
-def _passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool) -> list[Pass]:
+def _passes(
+    pool: Pooling, channels_last: bool, keep: str | None, backward: bool
+) -> list[PoolingPass]:
     """In forward order. Rows go first, so that ties fall to the first cell in reading order."""
     planes = pool.channels if channels_last else pool.channels * pool.batch
     rows, columns = most_taps(pool.height), most_taps(pool.width)
@@ -92,10 +93,12 @@ def _passes(pool: Pooling, channels_last: bool, keep: str | None, backward: bool
     else:
         large = rows * columns > min(in_two, 256)  # a huge window is also best read row by row
         steps = [("w", "c"), ("h", "c")] if large else [("hw", "c")]
-    return [Pass(axes, lanes, pool.mode, backward) for axes, lanes in steps]
+    return [PoolingPass(axes, lanes, pool.mode, backward) for axes, lanes in steps]
 
 
-def _choice_shapes(pool: Pooling, steps: list[Pass], channels_last: bool) -> list[dict[str, int]]:
+def _choice_shapes(
+    pool: Pooling, steps: list[PoolingPass], channels_last: bool
+) -> list[dict[str, int]]:
     """The shape of each pass's output, and so of its choices, outermost axis first."""
     shape = dict(zip("nchw", pool.input_shape, strict=True))
     shapes = []
@@ -109,20 +112,20 @@ def _pool_tiles(
     pool: Pooling,
     source: View,
     target: View,
-    steps: list[Pass],
+    steps: list[PoolingPass],
     choices: list[View],
     backward: bool,
 ) -> str:
     absolute = any(view.dtype == INT for view in choices)
     row_step = pool.width.size if absolute else most_taps(pool.width) if len(steps) == 1 else 1
     links = {
-        "h": Links(pool.height, backward, row_step, absolute),
-        "w": Links(pool.width, backward, 1, absolute),
+        "h": WindowLinks(pool.height, backward, row_step, absolute),
+        "w": WindowLinks(pool.width, backward, 1, absolute),
     }
     if all(view.can_merge("n", "c") for view in (source, target, *choices)):
         source, target, *choices = (view.merge("n", "c") for view in (source, target, *choices))
 
-    size = _tile_size(source, target, links, steps[0].lanes)
+    size = _tile_size(source, target, links, steps[0].lane_axis)
     cuts = {axis: runs(target.shape[axis], size[axis]) for axis in size if axis not in links}
     cuts |= {
         axis: cut(link.targets, size[axis], link.far_from_edges) for axis, link in links.items()
@@ -146,7 +149,7 @@ def _pool_tiles(
             current, before = result, after
 
     how = "in one pass" if len(steps) == 1 else "axis by axis"
-    lanes = "channels" if steps[0].lanes == "c" else "rows, then columns,"
+    lanes = "channels" if steps[0].lane_axis == "c" else "rows, then columns,"
     return f"{pool.mode} pooling {how}, {lanes} in the lanes"
 
 
@@ -176,8 +179,8 @@ def _axis(pool: Pooling, name: str) -> Axis | AdaptiveAxis:
     return pool.height if name == "h" else pool.width
 
 
-def _between(source: View, tile: Tile, step: Pass) -> View:
-    order = source.order.replace(step.lanes, "") + step.lanes
+def _between(source: View, tile: Tile, step: PoolingPass) -> View:
+    order = source.order.replace(step.lane_axis, "") + step.lane_axis
     return recorder().allocate(source.dtype, {axis: tile[axis].size for axis in order})
 
 
@@ -193,7 +196,7 @@ def _divisors(pool: Pooling, outputs: Tile, dtype: np.dtype, inverse: bool) -> V
     return table.only("".join(axis for axis in "hw" if table.shape[axis] > 1))
 
 
-def _tile_size(source: View, target: View, links: dict[str, Links], lanes: str) -> Sizes:
+def _tile_size(source: View, target: View, links: dict[str, WindowLinks], lanes: str) -> Sizes:
     extent, width = dict(target.shape), full_width(target)
     rows, columns = links["h"], links["w"]
     in_place = is_fit(source, lanes) and is_fit(target, lanes)

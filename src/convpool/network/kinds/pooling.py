@@ -18,7 +18,7 @@ from convpool.geometry import Axis, Pooling, fit_adaptive, fit_pooling
 from convpool.network.graph import Dims, Node, aten, require, spelling
 from convpool.network.kinds.arithmetic import mean
 from convpool.network.layer import BATCH, Byproduct, Layer, channels_last, image_shape, whole_image
-from convpool.ops import pooling as passes
+from convpool.ops import pooling
 from convpool.ops.autograd import apply
 from convpool.simd import View
 
@@ -64,7 +64,7 @@ class Pool(PoolLayer):
         return image_shape(self.pool.output_shape, x.shape)
 
     def reference(self, x: Tensor) -> Tensor:
-        y = apply(passes.Pool(self.pool, False), x.reshape(self.pool.input_shape))[0]
+        y = apply(pooling.Pool(self.pool, False), x.reshape(self.pool.input_shape))[0]
         return y.reshape(image_shape(y.shape, x.shape))
 
     def gradient(self, y: Node, dy: Node, index: int) -> Node:
