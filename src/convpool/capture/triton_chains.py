@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch import Tensor, fx
 
 from convpool import ops
 from convpool.capture.partition import Stretch, example, plain
-from convpool.capture.script import Line, Script
+from convpool.capture.script import Statement, Script
 from convpool.gpu import families
 from convpool.gpu.families import Activation
-from convpool.network.graph import Node
+from convpool.network.graph import Node, Unsupported
 from convpool.network.kinds import activations
 from convpool.network.kinds.convolution import Convolve
 from convpool.network.kinds.pooling import Pool
@@ -32,8 +33,8 @@ _ACTIVATIONS = {
 }
 
 
-def with_triton_chains(lines: Sequence[Line]) -> list[Line]:
-    done: list[Line] = []
+def with_triton_chains(lines: Sequence[Statement]) -> list[Statement]:
+    done: list[Statement] = []
     index = 0
     while index < len(lines):
         chains = (lines[index : index + length] for length in (3, 2) if _is_wanted(lines[index]))
@@ -43,18 +44,18 @@ def with_triton_chains(lines: Sequence[Line]) -> list[Line]:
     return done
 
 
-def _is_wanted(line: Line) -> bool:
+def _is_wanted(line: Statement) -> bool:
     if line.function is not ops.conv2d or not isinstance(line.results, fx.Node):
         return False
     by_default = example(line.results).is_cuda and families.is_default("block")
     return by_default or line.keywords.get("algorithm") == TRITON
 
 
-def _is_one_kernel(lines: Sequence[Line]) -> bool:
+def _is_one_kernel(lines: Sequence[Statement]) -> bool:
     nodes: list[Any] = [line.results for line in lines]
     if len(lines) < 2 or not all(isinstance(node, fx.Node) for node in nodes):
         return False
-    for before, node in zip(nodes, nodes[1:], strict=False):
+    for before, node in itertools.pairwise(nodes):
         if list(before.users) != [node] or node.all_input_nodes != [before]:
             return False
     operands = [example(node) for node in nodes[0].all_input_nodes]
@@ -64,11 +65,11 @@ def _is_one_kernel(lines: Sequence[Line]) -> bool:
 
 
 class TritonChain:
-    def __init__(self, lines: Sequence[Line]) -> None:
+    def __init__(self, lines: Sequence[Statement]) -> None:
         nodes: list[Any] = [line.results for line in lines]
         self.unfused = Script.of(lines, nodes[-1])
         self.layers = functools.lru_cache(256)(functools.partial(_layers, nodes))
-        self.line = Line(nodes[-1], self, tuple(self.unfused.inputs), {})
+        self.line = Statement(nodes[-1], self, tuple(self.unfused.inputs), {})
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         layers = self.layers(tuple(x.shape for x in tensors))
@@ -84,11 +85,10 @@ def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers
     stretch = Stretch()
     try:
         for node, shape in zip(nodes[0].all_input_nodes, shapes, strict=True):
-            stretch.values[node] = stretch.importer.take(
-                shape, torch.empty(shape, device="meta").stride()
-            )
+            strides = torch.empty(shape, device="meta").stride()
+            stretch.values[node] = stretch.importer.take(shape, strides)
         made = [_import(stretch, node) for node in nodes]
-    except Exception:
+    except Unsupported:
         return None
     conv, last = made[0], made[-1]
     if not isinstance(conv.kind, Convolve) or list(conv.operands) != stretch.importer.inputs:
@@ -100,7 +100,7 @@ def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers
 
 def _import(stretch: Stretch, node: fx.Node) -> Node:
     stretch.add(node)
-    return stretch.importer.meaning(stretch.values[node]).node
+    return stretch.importer.meaning(stretch.values[node]).read()
 
 
 def _activation(x: Node, y: Node) -> Activation | None:
