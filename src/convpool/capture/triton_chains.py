@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from convpool import ops
 from convpool.capture.partition import Stretch, example, plain
-from convpool.capture.script import Statement, Script
+from convpool.capture.script import Script, Statement
 from convpool.gpu import families
 from convpool.gpu.families import Activation
 from convpool.network.graph import Node, Unsupported

@@ -18,7 +18,7 @@ from convpool.network.placement import Place
 from convpool.simd import recorder
 
 Sizes = dict[int, int]  # along some axes
-SMALL_WEIGHTS = 128 << 10  # bytes that cost little to read again for every tile
+SMALL_WEIGHTS = 48 << 10  # bytes that cost little to read again for every tile
 
 
 def cut_nodes(step: Step, axis: int) -> list[Node] | None:
@@ -83,9 +83,11 @@ class Region:
     def _repays_its_weights(self, step: Step) -> bool:
         """Each tile reads all of a layer's weights, where a step by itself can share them out."""
         head = step.head
-        weights = head.kind.weight_bytes if head and isinstance(head.kind, Layer) else 0
+        if head is None or not isinstance(head.kind, Layer):
+            return True
+        images = (head.operands[0], head.operands[-1] if head.kind.accumulates else head)
         tiles = self._tiles_for(max(self.heaviest, self._traffic(step)))
-        return weights <= max(self._traffic(step) // tiles, SMALL_WEIGHTS)
+        return head.kind.weight_bytes <= max(sum(x.nbytes for x in images) // tiles, SMALL_WEIGHTS)
 
     def _tiles_for(self, traffic: int) -> int:
         most = self.extent.get(BATCH, 1) * self.extent.get(ROWS, 1)

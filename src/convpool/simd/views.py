@@ -90,10 +90,6 @@ class Buffer:
         return self.region == ABSOLUTE
 
     @property
-    def is_private(self) -> bool:
-        return self.region == PRIVATE
-
-    @property
     def is_argument(self) -> bool:
         return self.region >= FIRST_ARGUMENT
 

@@ -4,11 +4,11 @@ import itertools
 
 from convpool.cpu.conv import cost
 from convpool.cpu.conv.problem import Problem
-from convpool.cpu.conv.weights import is_used_once, pack, panels_of, prepare
+from convpool.cpu.conv.weights import is_used_once, pack, panels_of, prepare, spans_of
 from convpool.cpu.tiles.axes import ceil_div, full_width
 from convpool.cpu.tiles.elementwise import apply, number
 from convpool.cpu.tiles.multiplying import Product
-from convpool.cpu.tiles.prefetching import expecting
+from convpool.cpu.tiles.prefetching import expecting, following
 from convpool.cpu.tiles.product import panel_width
 from convpool.cpu.tiles.sliding import slide
 from convpool.cpu.tiles.staging import is_fit, staged_input, staged_output
@@ -34,7 +34,7 @@ def convolve(problem: Problem, bias: View | None, lanes: str) -> None:
             start = bias and staged_input(bias[part], lanes, whole)
             with staged_output(y[part], lanes, _needs_whole_vectors(y, lanes)) as target:
                 taps = _tile_of(weights, part, lanes, phased)
-                with expecting(*problem.upcoming(part, size, weights)):
+                with expecting(*_next_weights(weights, part, y)):
                     _convolve_tile(problem, tile, target, source, taps, start, lanes)
             problem.epilogue.follow(part)
 
@@ -49,6 +49,13 @@ def _channels_at_once(problem: Problem, lanes: str, count: int) -> int:
     if lanes == "k" and not problem.y.contiguous_along("k"):
         return min(count, round_up(32, panel_width(problem.extent["k"], full_width(problem.w))))
     return count
+
+
+def _next_weights(weights: View, tile: Tile, y: View) -> list[View]:
+    """Where workers share out the output channels, each weight comes from far away, once."""
+    if tile["k"].size == y.shape["k"]:
+        return []
+    return [following(weights, spans_of(weights, tile), "p" if "p" in weights.shape else "k")]
 
 
 def _tile_of(weights: View, tile: Tile, lanes: str, phased: bool) -> View:
@@ -89,7 +96,7 @@ def _convolve_tile(
 
         if cost.uses_stencil(problem.w, lanes):
             slide(out, windows, taps, lanes, start, finish)
-        elif lanes == "k" and cost.slides_channels(taps, out):
+        elif lanes == "k" and cost.slides_channels(problem.w, problem.y):
             slide(out, windows, taps.at(p=0), lanes, start, finish)
         else:
             real = problem.real_cells(tile, both, lanes)

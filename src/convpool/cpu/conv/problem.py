@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from convpool.cpu.conv.cost import is_depthwise, real_share, unfolds_columns
-from convpool.cpu.conv.weights import panel_span
 from convpool.cpu.tiles.axes import follows, full_width
 from convpool.cpu.tiles.epilogue import NO_EPILOGUE, Epilogue
 from convpool.cpu.tiles.padding import is_inside
-from convpool.cpu.tiles.prefetching import following
 from convpool.cpu.tiles.product_tables import Real
 from convpool.cpu.tiles.staging import is_fit, staged_copy, staged_window
 from convpool.cpu.tiles.sweeps import Phase, Sweep
@@ -113,15 +111,6 @@ class Problem:
             elif axis in axes:
                 found[axis] = cut(sweep.outputs, tile[axis], sweep.interior, *sweep.blank)
         return found
-
-    def upcoming(self, tile: Tile, size: Sizes, weights: View) -> list[View]:
-        """What is wanted after a tile's arithmetic, and may be far from the cache."""
-        wanted = [view[tile] for view in self.epilogue.far]
-        if size["k"] < self.extent["k"]:
-            is_packed = "p" in weights.shape
-            spans = panel_span(weights, tile) if is_packed else {a: tile[a] for a in "gk"}
-            wanted.append(following(weights, spans, "p" if is_packed else "k"))
-        return wanted
 
     def input_tile(self, tile: Tile, lanes: str, whole: bool, summed: str) -> View:
         """The padded input that a tile of outputs reads."""

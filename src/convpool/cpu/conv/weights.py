@@ -55,5 +55,10 @@ def panel_span(packed: View, tile: Tile) -> Tile:
     return {"g": tile["g"], "p": Span(first // width, ceil_div(size, width))}
 
 
+def spans_of(weights: View, tile: Tile) -> Tile:
+    """Where a tile's weights lie, whether or not they are packed."""
+    return panel_span(weights, tile) if "p" in weights.shape else {a: tile[a] for a in "gk"}
+
+
 def panels_of(packed: View, tile: Tile) -> View:
     return packed[panel_span(packed, tile)]

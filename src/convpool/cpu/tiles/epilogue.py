@@ -19,11 +19,6 @@ class Epilogue:
         """The same, for a result whose axes have been renamed or regrouped by `change`."""
         return replace(self, views=tuple(map(change, self.views)))
 
-    @property
-    def far(self) -> list[View]:
-        """The views that no worker has just made in its own cache."""
-        return [view for view in self.views[1:] if not view.buffer.is_private]
-
     def follow(self, tile: Tile) -> None:
         if self.then:
             self.then(*(view[tile] for view in self.views))

@@ -146,7 +146,8 @@ def evaluate(formula: Formula, numbers: Sequence[float], guide: View, *views: Vi
     stored, written = len(formula.stored), len(formula.stored) + len(formula.summed)
     lanes, sums = axes[-1:], simple[stored:written]
     across = bool(sums) and lanes in sums[0].shape
-    if across and (summed := [axis for axis in axes if axis not in sums[0].shape]):
+    if across:  # the rows must be summed over. A thin tile has no such axis, so gets one of size 1
+        summed = [axis for axis in axes if axis not in sums[0].shape] or ["_"]
         axes = axes[:-1].replace(summed[-1], "") + summed[-1] + lanes
 
     length = guide.shape.get(lanes) or max(view.shape.get(lanes, 1) for view in simple)

@@ -164,7 +164,7 @@ class Piece:
 
 
 def _room_for_b() -> int:
-    return recorder().machine.l1_bytes * 2
+    return recorder().machine.l2_bytes // 4
 
 
 def whole_vectors(out: View, a: View, b: View, axis: str) -> list[tuple[View, View, View]]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from convpool.cpu.tiles.axes import even_share, fitting_width, full_width
 from convpool.cpu.tiles.elementwise import Function, identity
 from convpool.cpu.tiles.multiplying import whole_vectors
-from convpool.cpu.tiles.prefetching import wishes
 from convpool.cpu.tiles.stencil import Block, Taps, stencil
 from convpool.simd import View, recorder, run, runs, tiles
 
@@ -96,7 +95,7 @@ def _launch(
         unrolled=w.shape["c"] if is_small else 0,
         mixes=w.shape.get("m", 1) > 1,
     )
-    run(stencil, out, start, x, w, wishes(), block=block, taps=taps, add=add, finish=finish)
+    run(stencil, out, start, x, w, block=block, taps=taps, add=add, finish=finish)
 
 
 def _unfolded(windows: View) -> tuple[View, int, int]:

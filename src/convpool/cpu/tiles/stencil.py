@@ -19,7 +19,6 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from convpool.cpu.tiles.elementwise import Function, side_by_side
-from convpool.cpu.tiles.prefetching import fetch_some
 from convpool.simd import Array, Lanes, Number, Value, Variable, constant, cover, kernel, loop
 
 
@@ -47,13 +46,12 @@ class Taps(NamedTuple):
 Sums = dict[tuple[int, int, int], Variable]
 
 
-@kernel("utv utv upcvm ukcvm WX", fixed="vWX")
+@kernel("utv utv upcvm ukcvm", fixed="v")
 def stencil(
     out: Array,
     start: Array | None,
     x: Array,
     w: Array,
-    wishes: Array | None,
     *,
     block: Block,
     taps: Taps,
@@ -68,7 +66,6 @@ def stencil(
         sums = {(u, t, v): Variable(starts[v]) for u, t, v in cells}
         with loop(w.shape[4]) if taps.mixes else nullcontext(0) as m:
             inputs, weights = x.from_(u0, t0 * taps.stride, 0, v0, m), w.from_(u0, 0, 0, v0, m)
-            fetch_some(wishes)
             _add_window(sums, inputs, weights, block, taps)
 
         outputs = out.from_(u0, t0, v0)

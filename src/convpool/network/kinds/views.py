@@ -229,7 +229,7 @@ def repeat(x: Node, times: Sequence[int]) -> Node:
     pairs = list(zip(times, with_rank(x, len(times)).shape, strict=True))
     spaced = reshape(x, [n for count, size in pairs for n in (1, size)[count == 1 :]])
     repeated = expand(spaced, [n for count, size in pairs for n in (count, size)[count == 1 :]])
-    require(0 < repeated.size and repeated.rank <= 8, "it repeats too little, or along many axes")
+    require(repeated.size > 0 and repeated.rank <= 8, "it repeats too little, or along many axes")
     return reshape(repeated, [count * size for count, size in pairs])
 
 

@@ -6,7 +6,14 @@ Transforms and products alternate on a few dozen patches at a time, which stay i
 from typing import NamedTuple
 
 from convpool.cpu.conv.problem import Problem
-from convpool.cpu.conv.weights import allocate_panels, pack, panel_span, panels_of, prepare
+from convpool.cpu.conv.weights import (
+    allocate_panels,
+    pack,
+    panel_span,
+    panels_of,
+    prepare,
+    spans_of,
+)
 from convpool.cpu.conv.winograd import transforms
 from convpool.cpu.conv.winograd.guard import PatchGuard, find_gains
 from convpool.cpu.conv.winograd.patches import (
@@ -60,12 +67,11 @@ def convolve(problem: Problem, bias: View | None) -> None:
         products = recorder().allocate(
             points.dtype, {"g": 1, **POINTS, **patch_shape(tile), "k": k}
         )
-        with expecting(*(view[tile] for view in problem.epilogue.far)):
-            if on_the_spot:
-                gains = _multiply_in_chunks(problem, products, points, plain, tile)
-            else:
-                weights, gains = shared.part(tile)
-                Product(*map(by_point, (products, points, weights)), chain=CHAIN).record("k")
+        if on_the_spot:
+            gains = _multiply_in_chunks(problem, products, points, plain, tile)
+        else:
+            weights, gains = shared.part(tile)
+            Product(*map(by_point, (products, points, weights)), chain=CHAIN).record("k")
 
         start = bias and staged_input(bias[tile], "k", whole=True)
         target = y[whole_patches(tile)]
@@ -123,8 +129,7 @@ def _multiply_in_chunks(
         shape = {"g": 1, "p": 1, **POINTS, "c": chunk["c"].size, "k": panels.shape["k"]}
         weights = Weights(allocate(plain.dtype, shape), gains[chunk])
         _transform(problem, weights, panels)
-        own = panel_span(plain, tile) if "p" in plain.shape else {a: tile[a] for a in "gk"}
-        with expecting(following(plain[own], chunk, "c")):
+        with expecting(following(plain[spans_of(plain, tile)], chunk, "c")):
             operands = map(by_point, (products, points[chunk], weights.points))
             Product(*operands, add=extremes(chunk["c"].start)[1] > 0).record("k")
     return gains

@@ -1,0 +1,5 @@
+import os
+
+
+def X(c):
+    return c in os.environ.get("X", "")
