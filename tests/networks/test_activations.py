@@ -48,4 +48,6 @@ def test_finite_numbers(name):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_infinities_and_nan(name):
     ours, exact = values_and_slopes(name, torch.tensor([math.inf, -math.inf, math.nan]))
+    if name == "mish":  # its slope tends to 1, where PyTorch multiplies infinity by zero
+        exact[1][0] = 1
     torch.testing.assert_close(ours, exact, rtol=1e-6, atol=1e-30, equal_nan=True)

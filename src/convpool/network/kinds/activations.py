@@ -110,7 +110,8 @@ def hardswish(x: Node) -> Node:
 
 @spelling(aten.hardshrink)
 def hardshrink(x: Node, limit: float = 0.5) -> Node:
-    return where_at_most(absolute(x), limit, 0, x)
+    small = where_at_most(absolute(x), limit, 0, detach(x))  # a NaN stays, and has no slope
+    return where_less(limit, absolute(x), x, small)
 
 
 @spelling(aten.silu)
