@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from convpool import ops
 from convpool.capture.partition import Left, Stretch, example, partition
 from convpool.capture.precomputing import precomputed
-from convpool.capture.script import Statement, Script, attribute, function_of
+from convpool.capture.script import Script, Statement, attribute, function_of
 from convpool.capture.segment import FusedSegment, Store
 from convpool.capture.strides import tensors_in
 from convpool.capture.triton_chains import with_triton_chains

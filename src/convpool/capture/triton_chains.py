@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from convpool import ops
 from convpool.capture.partition import Stretch, example, plain
-from convpool.capture.script import Statement, Script
+from convpool.capture.script import Script, Statement
 from convpool.gpu import families
 from convpool.gpu.families import Activation
 from convpool.network.graph import Node, Unsupported
@@ -22,7 +22,7 @@ from convpool.network.kinds.pooling import Pool
 from convpool.ops.on_gpu import TRITON
 from convpool.ops.triton_block import Layers, run_block
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "none": lambda x: x,
     "relu": activations.relu,
     "sigmoid": activations.sigmoid,

@@ -113,7 +113,7 @@ class Runnable:
         return inputs
 
     def _plan_backward(self, gradients: Tensors) -> tuple[Launcher, list[int]] | None:
-        """What was saved suits the gradients of all the outputs. It might not suit those of some."""
+        """What was saved suits the gradients of all outputs. It might not suit those of some."""
         program, results, reads = self.plan.backward(gradients)
         if not set(reads) <= set(self.plan.saved_inputs):
             return None

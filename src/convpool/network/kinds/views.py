@@ -226,10 +226,11 @@ def itself(x: Node, device: Any = None, **how_to_store: Any) -> Node:
 
 @spelling(aten.repeat)
 def repeat(x: Node, times: Sequence[int]) -> Node:
+    """Before each axis comes a new one, along which the copies lie."""
     pairs = list(zip(times, with_rank(x, len(times)).shape, strict=True))
-    spaced = reshape(x, [n for count, size in pairs for n in (1, size)[count == 1 :]])
-    repeated = expand(spaced, [n for count, size in pairs for n in (count, size)[count == 1 :]])
-    require(0 < repeated.size and repeated.rank <= 8, "it repeats too little, or along many axes")
+    require(min(times, default=0) > 0 and len(times) <= 4, "it has no elements, or too many axes")
+    spaced = reshape(x, [n for _, size in pairs for n in (1, size)])
+    repeated = expand(spaced, [n for pair in pairs for n in pair])
     return reshape(repeated, [count * size for count, size in pairs])
 
 
