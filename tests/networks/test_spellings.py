@@ -93,7 +93,7 @@ TAKEN = {
 }
 
 LEFT = {
-    "programs have no cumsum": lambda x, w: x.cumsum(1),
+    "it needs cumsum, which programs do not have": lambda x, w: x.cumsum(1),
     "it is given a tensor to write to": lambda x, w: torch.add(x.data, 1, out=torch.empty_like(x)),
     "it rounds": lambda x, w: x.div(0.7, rounding_mode="floor"),
     "its exponent is not one of ±1, ±½, 2 and 3": lambda x, w: (-2.0) ** x.detach().floor(),

@@ -53,7 +53,8 @@ class Draw(NamedTuple):
 
 class NoSpelling(Unsupported):
     def __init__(self, operator: Any) -> None:
-        super().__init__(f"programs have no {operator.overloadpacket.__name__.strip('_')}")
+        name = operator.overloadpacket.__name__.strip("_")
+        super().__init__(f"it needs {name}, which programs do not have")
         self.operators = [operator]  # and then the composite ones that it is a part of
 
 

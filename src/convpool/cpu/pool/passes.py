@@ -78,7 +78,7 @@ class PoolingPass:
         )
 
     def _launch(self, sides: Sides, rows: LinkedPiece, columns: LinkedPiece) -> None:
-        """WindowLinks that repeat are compiled into the kernel. It looks up any others in tables."""
+        """Links that repeat are compiled into the kernel. It looks up any others in tables."""
         if rows.pattern and columns.pattern and _links(rows, columns) <= MOST_UNROLLED:
             (down, top), (across, left) = _from_zero(rows.pattern), _from_zero(columns.pattern)
             sides = sides.part({"H": _sources(rows, top), "W": _sources(columns, left)})
