@@ -216,7 +216,7 @@ def test_padding_calls(widths, mode, fill, own, stride):
     if min(widths) >= 0 or mode == "constant":
         assert outline(frozen, x) == ["fused"]
     if min(widths) >= 0 and not fill and (mode == "constant" or not own):
-        assert len(frozen.describe(x).splitlines()) == 2  # the convolution is the only kernel
+        assert "4×3×3×3" in frozen.describe(x).splitlines()[1]  # no padded copy comes first
 
 
 def test_folding_is_done_in_float64():

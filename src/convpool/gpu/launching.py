@@ -21,7 +21,7 @@ LONGEST_NARROW = 2**31 - 2**24
 
 @dataclass(frozen=True)
 class TritonProgram:
-    """Like `cpu.TritonProgram`, but it is called with the tensors and not with their addresses."""
+    """Like `cpu.Program`, but it is called with the tensors and not with their addresses."""
 
     run: Callable[..., None]
     description: str
