@@ -14,6 +14,8 @@ ACTIVATIONS = {
     **{f.__name__: f for f in (torch.sigmoid, torch.tanh, torch.abs, F.softplus, F.logsigmoid)},
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "clamp": partial(torch.clamp, min=-1, max=6),
+    "clamp from below": partial(torch.clamp, min=-1),
+    "clamp_max": partial(torch.clamp_max, max=3),
     "threshold": partial(F.threshold, threshold=0.5, value=-2),
     "prelu": lambda x: F.prelu(x, torch.tensor([0.25]).to(x)),
 }

@@ -59,11 +59,13 @@ def hardtanh(x: Node, low: float = -1.0, high: float = 1.0) -> Node:
 
 @spelling(aten.clamp, aten.clamp_min)
 def clamp(x: Node, low: float | None = None, high: float | None = None) -> Node:
-    """Unlike `hardtanh`, it passes a gradient at its limits, and none at a NaN."""
+    """Unlike `hardtanh`, it passes no gradient at a NaN, and before PyTorch 2.14 one at a limit."""
     require(not isinstance(low, Node) and not isinstance(high, Node), "its limits are tensors")
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    limited = detach(hardtanh(x, low, high))
-    return where_at_most(low, x, where_at_most(x, high, x, limited), limited)
+    lowest, highest = -math.inf if low is None else low, math.inf if high is None else high
+    limited = detach(hardtanh(x, lowest, highest))
+    where_within = where_less if torch.__version__ >= "2.14" else where_at_most
+    y = x if high is None else where_within(x, high, x, limited)
+    return y if low is None else where_within(low, x, y, limited)
 
 
 @spelling(aten.clamp_max)
