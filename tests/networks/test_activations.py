@@ -14,6 +14,8 @@ ACTIVATIONS = {
     **{f.__name__: f for f in (torch.sigmoid, torch.tanh, torch.abs, F.softplus, F.logsigmoid)},
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "clamp": partial(torch.clamp, min=-1, max=6),
+    "clamp from below": partial(torch.clamp, min=-1),
+    "clamp_max": partial(torch.clamp_max, max=3),
     "threshold": partial(F.threshold, threshold=0.5, value=-2),
     "prelu": lambda x: F.prelu(x, torch.tensor([0.25]).to(x)),
 }
@@ -48,4 +50,6 @@ def test_finite_numbers(name):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_infinities_and_nan(name):
     ours, exact = values_and_slopes(name, torch.tensor([math.inf, -math.inf, math.nan]))
+    if name == "mish":  # its slope tends to 1, where PyTorch multiplies infinity by zero
+        exact[1][0] = 1
     torch.testing.assert_close(ours, exact, rtol=1e-6, atol=1e-30, equal_nan=True)
