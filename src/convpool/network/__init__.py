@@ -2,8 +2,8 @@
 
 `graph` holds the nodes, and `kinds` what they can be. `simplifying`, `blocks` and `gradients` make
 new graphs from old. `fusion` groups nodes into steps, `placement` and `memory` say where each one
-lies, `regions` keeps steps together in cache, and `recording` turns them into kernel calls. A `plan`
-does all that in turn, and `launch` runs it.
+lies, `regions` keeps steps together in cache, and `recording` turns them into kernel calls. A
+`plan` does all that in turn, and `launch` runs it.
 """
 
 import importlib

@@ -84,8 +84,8 @@ def channels_last(rank: int) -> Dims:
 
 def as_image(view: View, rank: int, letters: str = "nchw") -> View:
     """Name the axes of a batch of features, signals, images or blocks of images."""
-    n, c, h, w = letters
-    named = view.rename(AXES[:rank], {2: n + c, 3: n + c + w, 4: letters, 5: "b" + letters}[rank])
+    names = {2: letters[:2], 3: letters[:2] + letters[3], 4: letters, 5: "b" + letters}
+    named = view.rename(AXES[:rank], names[rank])
     return named.at(b=0)  # a worker takes one block at a time
 
 

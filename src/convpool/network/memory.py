@@ -43,11 +43,11 @@ class Memory:
         return recorder().allocate(owner.dtype, {"i": owner.size}, shared=True).buffer
 
     def take_arguments(self, nodes: Sequence[Node | None]) -> int:
-        """The caller passes the address of a memo, and then of each node. Gives the memo's region."""
+        """The caller passes the addresses of a memo and of each node. Gives the memo's region."""
         program = recorder()
         memo = program.argument(FLOAT, {}, []).buffer.region
         for node in nodes:
-            if node in self.places:
+            if node and node in self.places:
                 layout = self.places[node].layout
                 shape = dict(zip(AXES, layout.shape, strict=False))
                 self.buffers[node] = program.argument(node.dtype, shape, layout.stride()).buffer

@@ -42,7 +42,10 @@ def place_all(
     saved: Sequence[Node],
     known: Mapping[Node, Place],
 ) -> dict[Node, Place]:
-    """A place for all that the steps touch. The `outputs` are the caller's to change, so no `saved` node lies in one."""
+    """A place for all that the steps touch.
+
+    The `outputs` are the caller's to change, so no `saved` node lies in one.
+    """
     nodes, apart = in_order([*outputs, *saved], known), set(outputs)
     orders = _orders(nodes, known)
     made = {node for step in steps for node in step.writes if not isinstance(node.kind, Alias)}

@@ -95,7 +95,7 @@ class Plan:
         return differentiate([(y, dy) for y, dy, learns in pairs if dy and learns], self._learning)
 
     def backward(self, like_upstream: Sequence[Tensor | None], exact: bool = False) -> Backward:
-        """For upstream gradients that are laid out so. `exact` forbids Winograd's weight gradient."""
+        """For upstream gradients laid out so. `exact` forbids Winograd's weight gradient."""
         upstream, given = _upstream(like_upstream), self._saved.places
         gradients = self._gradients(upstream)
         results = _without_winograd(list(gradients.values())) if exact else gradients.values()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from convpool.cpu.tiles.copying import copy
-from convpool.cpu.tiles.elementwise import fill, identity
+from convpool.cpu.tiles.elementwise import Function, fill, identity
 from convpool.cpu.tiles.epilogue import Epilogue
 from convpool.cpu.tiles.formulas import InRegisters, evaluate
 from convpool.cpu.tiles.sharing import MOST_FOR_ONE, everywhere
@@ -147,7 +147,8 @@ class _Recording:
         def hosted(node: Node) -> View:
             return view(host if node is head else node)
 
-        inputs, results, first = list(step.inputs), step.results, identity
+        first: Function = identity
+        inputs, results = list(step.inputs), step.results
         if host is not head and _follows_alone(step, host):
             code, numbers = formula([head], [host], [])
             first = InRegisters(code, tuple(map(repr, numbers)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class Operands:
         return [Variable(constant(0, dtype, width)) for _, dtype in self.formula.summed]
 
 
-def _vectors(start: Number, stop: Number, width: int, ragged: bool) -> Iterator[Lanes]:
+def _vectors(start: Value | int, stop: Any, width: int, ragged: bool) -> Iterator[Lanes]:
     """A loop over whole vectors, and then the part of one that is left, if any can be."""
     end = stop - ((stop - start) & (width - 1)) if ragged else stop
     with loop(end, start=start, step=width) as v:

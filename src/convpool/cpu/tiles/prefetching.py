@@ -1,8 +1,8 @@
 """Fetches what a later kernel will need while an earlier one multiplies.
 
 A product keeps the multipliers busy and leaves the memory idle, and a copy does the opposite. So
-a plan names the arrays that it is `expecting`, and the long kernels `fetch_some` of them as they
-go. These are only hints: no address can do harm, and no result depends on them.
+a plan names the arrays that it is `expecting`, and the product will `fetch_some` of them as it
+goes. These are only hints: no address can do harm, and no result depends on them.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ BURST = 8  # cache lines that are asked for at a time
 MOST_WISHES = 16
 LEAST_BYTES = 8 << 10  # of an array that is worth the trouble
 
-# Each worker has a stack of wishes. A wish is for rows of bytes, and row 0 holds the stack's height.
+# Each worker has a stack of wishes, each for some rows of bytes. Entry 0 holds the stack's height.
 ADDRESS, ROW_END, ROWS_LEFT, ROW_BYTES, ROW_STEP = range(5)
 
 # The stack, and how many wishes the enclosing code has on it.
@@ -34,7 +34,7 @@ def wishes() -> View | None:
 
 @contextmanager
 def expecting(*views: View) -> Iterator[None]:
-    """The kernels recorded inside fetch these, the first first. They may reach past their buffers."""
+    """The kernels recorded inside fetch these in turn. They may reach past their buffers."""
     stack, height = _wishes.get()
     large = [view for view in views if view.size * view.dtype.itemsize >= LEAST_BYTES]
     for view in reversed(large[: MOST_WISHES - height]):

@@ -108,9 +108,12 @@ def _cheapest_order(rows: int, columns: int) -> list[tuple[int, int]]:
 
 def block_columns(machine: Machine, columns: int, b_is_vector: bool) -> int:
     """The width of the block in registers, when `out` has so many columns in all."""
-    if machine.registers >= 32:
-        return even_share(columns, 4 if b_is_vector else 8)
-    return even_share(columns, 2 + columns % 2 if b_is_vector else 6)
+    if machine.registers < 32:
+        return even_share(columns, 2 + columns % 2 if b_is_vector else 6)
+    if not b_is_vector or columns <= 5:
+        return even_share(columns, 8)
+    # These widths are about equally fast, so take one whose panels two workers can share evenly.
+    return min((4, 5, 3), key=lambda width: ceil_div(columns, 2 * width) * width)
 
 
 def block_rows(machine: Machine, columns: int) -> int:

@@ -82,7 +82,7 @@ class ConvLayer(Layer):
         kernels = whole_image(weight, "gcij")
         return kernels.split("g", "k", self.conv.out_channels // self.conv.groups)
 
-    def _run(self, kind: Any, *tensors: Tensor) -> Sequence[Tensor]:
+    def _run(self, kind: Any, *tensors: Tensor | None) -> Sequence[Tensor]:
         return apply(kind(self.conv, self.algorithm, False, False), *tensors)
 
 

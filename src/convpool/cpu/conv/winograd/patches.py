@@ -30,14 +30,15 @@ def transforms_on_the_spot(problem: Problem) -> bool:
 
     That fetches a quarter of the bytes, and pays unless the weights are few or the patches many.
     """
-    extent, w = problem.extent, problem.w
-    if (
-        extent["g"] > 1
-        or recorder().track.alone
-        or 4 * w.size * w.dtype.itemsize <= recorder().machine.l2_bytes
-    ):
-        return False
-    return count_patches(extent) <= min(MOST_PATCHES, extent["k"] // 2)
+    extent, program = problem.extent, recorder()
+    is_heavy = extent["g"] == 1 and _weight_bytes(problem) > program.machine.l2_bytes
+    few_patches = count_patches(extent) <= min(MOST_PATCHES, extent["k"] // 2)
+    return is_heavy and few_patches and not program.track.alone
+
+
+def _weight_bytes(problem: Problem) -> int:
+    """Of one group, once they are transformed."""
+    return 36 * problem.extent["c"] * problem.extent["k"] * problem.w.dtype.itemsize
 
 
 def cycles(problem: Problem, weight_grad: bool) -> float:
@@ -53,8 +54,13 @@ def cycles(problem: Problem, weight_grad: bool) -> float:
 
 
 def pixel_tile(problem: Problem, block: Sizes, balanced: bool) -> Sizes:
+    most, cache = MOST_PATCHES, recorder().machine.l2_bytes
+    if _weight_bytes(problem) < 0.6 * cache:  # then they can stay in it, beside a smaller tile
+        patch_bytes = 36 * (block["c"] + block["k"]) * problem.w.dtype.itemsize
+        most = min(max(cache // 4 // patch_bytes, 16), most)
+
     def is_good(tile: Sizes) -> bool:
-        fits = count_patches(tile) <= MOST_PATCHES
+        fits = count_patches(tile) <= most
         return fits and (not balanced or is_balanced(problem.extent, tile))
 
     steps = [Shrink("n"), Shrink("h", 4, 4), Shrink("w", 24, 4)]

@@ -1,5 +1,0 @@
-import os
-
-
-def X(c):
-    return c in os.environ.get("X", "")
