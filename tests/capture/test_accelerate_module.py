@@ -119,11 +119,15 @@ def test_another_dtype(models):
     assert_same(fast.double(), plain, image().double())
 
 
-@pytest.mark.parametrize("wrap", [parametrizations.spectral_norm, parametrizations.weight_norm])
-def test_parametrised_layers_fuse(wrap):
+@pytest.mark.parametrize(
+    ("wrap", "programs"),
+    # Spectral norm's iteration runs in PyTorch, between the layers.
+    [(parametrizations.spectral_norm, [1, 1]), (parametrizations.weight_norm, [2])],
+)
+def test_parametrised_layers_fuse(wrap, programs):
     model = nn.Sequential(wrap(conv()), nn.ReLU(), wrap(conv(4)))
     fast = agree(model, image())
-    assert fused_layers(fast) == [2]
+    assert fused_layers(fast) == programs
     parametrize.remove_parametrizations(fast[0], "weight")
     torch.testing.assert_close(fast.eval()(x := image()), model(x))
 

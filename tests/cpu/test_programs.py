@@ -61,8 +61,8 @@ def test_every_kernel_compiles_for_other_processors(target, instruction, monkeyp
     code = {
         name: [compiler.assembly(text, target) for text in found] for name, found in texts.items()
     }
-    assert {"_product", "_stencil", "_transform", "_transpose", "choose", "average"} <= set(code)
-    assert any(instruction in listing for listing in code["_product"])
+    assert {"product", "stencil", "_transform", "_transpose", "choose", "average"} <= set(code)
+    assert any(instruction in listing for listing in code["product"])
 
 
 def test_a_narrower_instruction_set_can_be_asked_for():

@@ -11,6 +11,7 @@ from convpool.capture import obstacles
 from convpool.capture.lowering import Part
 from convpool.capture.runner import Piece, Runner
 from convpool.capture.twins import Twin, is_layer, our_layer
+from convpool.printing import printable
 
 ShowPart = Callable[[Part, str], Iterator[str]]
 
@@ -19,7 +20,7 @@ def describe(model: Module) -> str:
     """What the latest call of an accelerated model fused, what it left, and why."""
     if not isinstance(model, Twin):
         return f"{type(model).__name__}: not accelerated"
-    return "\n".join(report(model._original, model._runner, "", _calls))
+    return printable("\n".join(report(model._original, model._runner, "", _calls)))
 
 
 def report(module: Module, runner: Runner | None, path: str, show: ShowPart) -> Iterator[str]:

@@ -20,6 +20,7 @@ from convpool.capture.report import contents, operator_name, report
 from convpool.capture.runner import Runner
 from convpool.capture.twins import original
 from convpool.internals import tree_leaves, tree_map_only, version
+from convpool.printing import printable
 
 _PLAIN = type(None), Number, str, Enum, torch.dtype, torch.device
 
@@ -82,7 +83,7 @@ class Snapshot(nn.Module):
         self.forward(*arguments, **keywords)
         copy = self._copy
         lines = contents if copy.is_whole() else report
-        return "\n".join(lines(copy.root, copy.runner, "", _kernels))
+        return printable("\n".join(lines(copy.root, copy.runner, "", _kernels)))
 
     def __getattr__(self, name: str) -> Any:
         """`config`, `device` and the like are the model's. Its layers and weights stay private."""

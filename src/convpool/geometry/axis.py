@@ -1,6 +1,6 @@
 """How a window slides along one axis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,14 @@ class Axis:
         """The cells under one output's window. Those outside `range(size)` are padding."""
         start = output * self.stride - self.low
         return range(start, start + self.span, self.dilation)
+
+    def part(self, outputs: range) -> tuple["Axis", range]:
+        """The axis that has only these outputs, and the real cells that it is over."""
+        start = outputs.start * self.stride - self.low
+        stop = start + (len(outputs) - 1) * self.stride + self.span
+        cells = range(max(start, 0), min(stop, self.size))
+        high = min(stop - cells.stop, self.high)  # what `ceil_mode` adds is no padding
+        return replace(self, size=len(cells), low=cells.start - start, high=high), cells
 
 
 @dataclass(frozen=True)

@@ -7,46 +7,17 @@ that are stored, and sums, join the step that makes their inputs if they can.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 
-from convpool.cpu.tiles.formulas import Formula
 from convpool.network.expressions import Map, Summation, is_expression
 from convpool.network.gradients import origins
 from convpool.network.graph import Dims, Node, in_order, readers_of
 from convpool.network.kinds.leaves import Number
-from convpool.network.layer import Byproduct, Layer
+from convpool.network.layer import Byproduct
+from convpool.network.steps import Step
 
 # Beyond these, a kernel runs out of registers for addresses, or takes long to compile.
 MOST_INPUTS, MOST_RESULTS, MOST_LINES = 12, 6, 96
 NEARBY = 4  # how many steps back to look for one that reads the same arrays
-
-
-@dataclass(eq=False)
-class Step:
-    """A layer, or some expressions, or a layer with expressions as its epilogue."""
-
-    head: Node | None
-    shape: Dims  # of the positions that the expressions visit
-    results: list[Node] = field(default_factory=list)  # of the expressions
-    inputs: dict[Node, None] = field(default_factory=dict)  # what those read, in order
-    byproducts: list[Node] = field(default_factory=list)
-
-    @property
-    def writes(self) -> list[Node]:
-        return [*filter(None, [self.head]), *self.byproducts, *self.results]
-
-    @property
-    def reads(self) -> list[Node]:
-        operands = self.head.operands if self.head else ()
-        return [*operands, *(node for node in self.inputs if node is not self.head)]
-
-    @property
-    def sums(self) -> list[Node]:
-        return [node for node in self.results if isinstance(node.kind, Summation)]
-
-    @property
-    def stored(self) -> list[Node]:
-        return [node for node in self.results if isinstance(node.kind, Map)]
 
 
 def fuse(wanted: Sequence[Node], given: Collection[Node]) -> list[Step]:
@@ -78,28 +49,28 @@ def _small_first(node: Node) -> Sequence[Node]:
 def _to_store(nodes: list[Node], wanted: set[Node], given: Collection[Node]) -> set[Node]:
     """The nodes that lie in memory."""
     readers, origin = readers_of(nodes, given), origins(nodes, given)
-    stored = {node for node in nodes if node in wanted or node in given or not _is_map(node)}
+    lasting = wanted.union(given)
+    stored = {node for node in nodes if node in lasting or not _is_map(node)}
     homes: dict[Node, set[Node]] = {}  # the stored nodes that each one is computed for
     for node in reversed(nodes):
         found = set().union(*(homes[reader] for reader in readers[node]))
         fits = all(is_expression(r) and _domain(r) == node.shape for r in readers[node])
-        is_cheap_again = origin[node] is not node and (
-            origin[node] in given or origin[node] in wanted
-        )
-        if not fits or (len(found) > 1 and not is_cheap_again):
+        # Computing it twice beats storing it, if that reads one array that is there in any case.
+        if not fits or (len(found) > 1 and origin[node] not in lasting):
             stored.add(node)
         homes[node] = {node} if node in stored else found
+    _break_up_long_formulas([node for node in nodes if node not in given], stored)
+    return stored
 
-    inlined: dict[Node, set[Node]] = {}  # all that each one would drag into a formula
+
+def _break_up_long_formulas(nodes: list[Node], stored: set[Node]) -> None:
+    inlined: dict[Node, set[Node]] = {}  # all that each node would drag into a formula
     for node in filter(is_expression, nodes):
-        inlined[node] = {node}.union(
-            *({x} if x in stored else inlined[x] for x in node.operands if node not in given)
-        )
+        inlined[node] = {node}.union(*({x} if x in stored else inlined[x] for x in node.operands))
         arrays = [x for x in inlined[node] if x in stored and not isinstance(x.kind, Number)]
         if len(arrays) > MOST_INPUTS or len(inlined[node]) > MOST_LINES:
             stored.update(node.operands)
             inlined[node] = {node, *node.operands}
-    return stored
 
 
 def _is_map(node: Node) -> bool:
@@ -130,10 +101,8 @@ def _place(node: Node, inputs: list[Node], steps: list[Step], ready: dict[Node, 
 
 
 def _can_join(step: Step, node: Node, inputs: list[Node]) -> bool:
-    kind = step.head and step.head.kind
-    if step.shape != _domain(node) or (
-        kind and not (isinstance(kind, Layer) and kind.takes_epilogue)
-    ):
+    is_open = step.head is None or (step.layer and step.layer.takes_epilogue)
+    if not is_open or step.shape != _domain(node):
         return False
     if isinstance(node.kind, Summation) and any(s.kind != node.kind for s in step.sums):
         return False
@@ -147,21 +116,4 @@ def _drop_unread(steps: list[Step], wanted: set[Node]) -> None:
     needed = wanted.union(*(step.reads for step in steps))
     for step in steps:
         step.results = [node for node in step.results if node in needed]
-
-
-def formula(
-    inputs: Sequence[Node], stored: Sequence[Node], sums: Sequence[Node]
-) -> tuple[Formula, list[float]]:
-    """The code that leads from `inputs` to the others, and the numbers that it takes."""
-    terms = [node.operands[0] for node in sums]
-    inner = [node for node in in_order([*stored, *terms], inputs) if node not in inputs]
-    numbers = [node.kind for node in inner if isinstance(node.kind, Number)]
-    lines = [node for node in inner if node.operands]
-    index = {n: i for i, n in enumerate([*inputs, *(n for n in inner if not n.operands), *lines])}
-    code = Formula(
-        tuple(number.type for number in numbers),
-        tuple((node.kind.on_vectors, tuple(index[x] for x in node.operands)) for node in lines),  # type: ignore[attr-defined]
-        tuple(index[node] for node in stored),
-        tuple((index[term], term.dtype) for term in terms),
-    )
-    return code, [number.value for number in numbers]
+        step.head_is_read = step.head in needed

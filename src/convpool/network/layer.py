@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,14 @@ from convpool.simd import View
 # In a program, the axes of a node's view are named by their numbers.
 AXES = "0123456789"
 BATCH, CHANNELS, ROWS = range(3)
+
+
+class Band(NamedTuple):
+    """How a layer makes some rows of its result."""
+
+    layer: Layer  # for an image of just the rows that it reads
+    reads: range
+    stride: int
 
 
 class Layer(Kind):
@@ -31,6 +39,10 @@ class Layer(Kind):
     def weight_bytes(self) -> int:
         """How much every slice has to read, however thin it is."""
         return 0
+
+    def band(self, rows: range) -> Band | None:
+        """For a layer that slides a window over its first operand, if it can do so in bands."""
+        return None
 
     def runs_in_blocks(self, y: Node) -> bool:
         """Whether it is on blocks of images, which it takes one at a time."""

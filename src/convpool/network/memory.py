@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from convpool.network.graph import FLOAT, Node
 from convpool.network.kinds.leaves import Constant, Number
 from convpool.network.layer import AXES
 from convpool.network.placement import Place
-from convpool.simd import Buffer, View, recorder
+from convpool.simd import Buffer, Tile, View, recorder
 
 
 def _view(buffer: Buffer, place: Place) -> View:
@@ -79,23 +79,24 @@ class Memory:
         return split.crop({a: n for a, n in tile.shape.items() if n < node.shape[int(a)]})
 
 
-class Pool:
-    """One worker's buffers for one tile of each node. The last that was let go is used first."""
+class TileMemory:
+    """One worker's buffers for a tile of each `private` node. The last let go is used first."""
 
-    def __init__(self, memory: Memory, tile: Mapping[int, int]) -> None:
-        self.places, self.tile = memory.places, tile
+    def __init__(self, whole: Memory, private: Container[Node], tile: Mapping[int, int]) -> None:
+        self.whole, self.private, self.tile = whole, private, tile
         self.buffers: dict[Node, Buffer] = {}
         self.free: list[Buffer] = []
 
-    def view(self, node: Node) -> View:
-        """With the shape of the whole, to be cropped."""
-        owner = self.places[node].owner
-        if owner not in self.buffers:
-            self.buffers[owner] = self._allocate(owner)
-        return _view(self.buffers[owner], self.places[node])
+    def view(self, node: Node, cut: Tile) -> View:
+        place = self.whole.places[node]
+        if place.owner not in self.private:
+            return self.whole.view(node)[cut]
+        if place.owner not in self.buffers:
+            self.buffers[place.owner] = self._allocate(place.owner)
+        return _view(self.buffers[place.owner], place).crop({a: cut[a].size for a in cut})
 
     def _allocate(self, owner: Node) -> Buffer:
-        strides = self.places[owner].layout.stride()
+        strides = self.whole.places[owner].layout.stride()
         sizes = (self.tile.get(axis, size) for axis, size in enumerate(owner.shape))
         length = 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
         for buffer in reversed(self.free):

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from convpool.network.expressions import is_expression
-from convpool.network.fusion import Step
 from convpool.network.graph import Dims, Node, in_order
 from convpool.network.kinds.joining import Join
 from convpool.network.kinds.leaves import Constant, Input
 from convpool.network.kinds.views import Alias, as_slices, base
 from convpool.network.layer import CHANNELS, Layer
+from convpool.network.steps import Step
 
 
 class Place(NamedTuple):

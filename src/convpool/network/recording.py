@@ -1,189 +1,168 @@
-"""Records the steps of a graph as the kernels of one program."""
+"""Records a graph's steps as one program: each by itself, in a region's tiles, or in bands."""
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from convpool.cpu.tiles.copying import copy
-from convpool.cpu.tiles.elementwise import Function, fill, identity
-from convpool.cpu.tiles.epilogue import Epilogue
-from convpool.cpu.tiles.formulas import InRegisters, evaluate
+from convpool.cpu.tiles.elementwise import fill
 from convpool.cpu.tiles.sharing import MOST_FOR_ONE, everywhere
 from convpool.cpu.tiles.sums import total
-from convpool.network.fusion import Step, formula
-from convpool.network.graph import FLOAT, Node, in_order
+from convpool.network.bands import Chain, find_chains
+from convpool.network.graph import Node
 from convpool.network.kinds.joining import Join
-from convpool.network.kinds.views import Alias
-from convpool.network.layer import AXES, Layer
-from convpool.network.memory import Memory, Pool
-from convpool.network.placement import Place, is_joined_in_place
+from convpool.network.layer import AXES, BATCH, ROWS, Layer
+from convpool.network.memory import Memory, TileMemory
+from convpool.network.placement import is_joined_in_place
 from convpool.network.regions import Region, Sizes, cut_nodes, find_regions
-from convpool.simd import Tile, View, each_alone, recorder, repeat, runs
-
-Views = Callable[[Node], View]
+from convpool.network.steps import Step, Views
+from convpool.simd import Span, Tile, each_alone, extremes, recorder, repeat, runs
 
 
 def record(steps: Sequence[Step], memory: Memory, wanted: Collection[Node]) -> list[str]:
     """Returns a line about each step that is worth one."""
-    places = memory.places
-    steps = [step for step in steps if _has_work(step, places)]
+    steps = [step for step in steps if _has_work(step, memory)]
     recording = _Recording(steps, memory, wanted)
-    for region in find_regions(steps, places):
-        is_tiled = region.extent and (len(region.steps) > 1 or region.is_in_blocks)
-        if is_tiled and (tile := region.tile()):
-            recording.in_tiles(region, tile)
+    for piece in find_regions(find_chains(steps, recording.uses), memory.places):
+        if isinstance(piece, Chain):
+            recording.in_bands(piece)
+        elif tile := piece.tile():
+            recording.in_tiles(piece, tile)
         else:
-            for step in region.steps:
+            for step in piece.steps:
                 recording.by_itself(step)
     return list(filter(None, recording.notes))
 
 
-def _has_work(step: Step, places: Mapping[Node, Place]) -> bool:
+def _has_work(step: Step, memory: Memory) -> bool:
     """A view has none, and nor has a `cat` whose parts were all made in their places."""
-    head = step.head
-    if head and isinstance(head.kind, Alias):
-        return places[head].owner is head
-    if head and isinstance(head.kind, Join):
-        return not is_joined_in_place(head, places)
-    return bool(head or step.results)
+    if step.head is None:
+        return bool(step.results)
+    if isinstance(step.layer, Join):
+        return not is_joined_in_place(step.head, memory.places)
+    return bool(step.layer) or memory.places[step.head].owner is step.head
 
 
 class _Recording:
     def __init__(self, steps: Sequence[Step], memory: Memory, wanted: Collection[Node]) -> None:
         self.memory, self.notes = memory, list[str]()
-        self.users = Counter(owner for step in steps for owner in self._owners(step))
-        self.users.update(memory.places[node].owner for node in wanted)
-
-    def _owners(self, step: Step) -> set[Node]:
-        return {self.memory.places[node].owner for node in (*step.reads, *step.writes)}
+        # For each owner of memory: how many steps touch it, and whether it outlasts them.
+        self.uses = Counter(owner for step in steps for owner in self._owners(step))
+        self.uses.update(memory.places[node].owner for node in wanted)
 
     def by_itself(self, step: Step) -> None:
         """Small steps follow each other on one thread. A large one is shared by all."""
         is_shared = step.head is not None or math.prod(step.shape) > MOST_FOR_ONE
-        with ExitStack() as finishing:
-            shared = step.sums if is_shared else []
-            sums = {node: finishing.enter_context(self._by_worker(node)) for node in shared}
-            if step.head and not isinstance(step.head.kind, Alias | Join):
+        views = {node: self.memory.view(node) for node in (*step.reads, *step.writes)}
+        with self._sums_by_worker(step.sums if is_shared else []) as sums:
+            has_stage = step.layer and not isinstance(step.layer, Join)  # copies see to their own
+            if has_stage:
                 recorder().barrier()
-                finishing.callback(recorder().barrier)
-            self.notes.append(self._step(step, self.memory.view, sums))
-
-    @contextmanager
-    def _by_worker(self, node: Node) -> Iterator[View]:
-        """Each worker has its own part of a sum. They are added in a fixed order afterwards."""
-        program, result = recorder(), self.memory.view(node)
-        shape = {"q": program.threads, **{axis: result.shape[axis] for axis in result.order}}
-        parts = program.allocate(node.dtype, shape, shared=True)
-        fill(parts)
-        yield parts.at(q=program.worker)
-        total(result, parts)
+            self.notes.append(self._step(step, views, sums))
+            if has_stage:
+                recorder().barrier()
 
     def in_tiles(self, region: Region, size: Sizes) -> None:
         inside = Counter(owner for step in region.steps for owner in self._owners(step))
-        private = {
-            o for o, is_whole in region.written.items() if is_whole and inside[o] == self.users[o]
-        }
-        cuts = {AXES[axis]: runs(region.extent[axis], size[axis]) for axis in size}
-        with ExitStack() as finishing:
-            across = [n for s in region.steps for n in s.sums if not region.written[n]]
-            sums = {node: finishing.enter_context(self._by_worker(node)) for node in across}
-            for owner in inside.keys() - private:
-                self.memory.view(owner)  # memory that is allocated inside a tile is private
-            for tile in each_alone(cuts):
-                pool, left, notes = Pool(self.memory, size), inside.copy(), []
+        private = {x for x in inside if region.written.get(x) and inside[x] == self.uses[x]}
+        self._allocate(region.steps, private)
+        across = [node for step in region.steps for node in step.sums if not region.written[node]]
+        with self._sums_by_worker(across) as sums:
+            for tile in each_alone({AXES[a]: runs(region.extent[a], size[a]) for a in size}):
+                own, left, notes = TileMemory(self.memory, private, size), inside.copy(), []
                 for step in region.steps:
-                    views = {
-                        n: self._tile_of(
-                            n, step, tile, pool if self.memory.places[n].owner in private else None
-                        )
-                        for n in self._touched(step)
-                    }
-                    parts = {n: sums[n][_cut(n, step, tile)] for n in step.sums if n in sums}
-                    with repeat([1]):  # its scratch is free again afterwards
-                        notes.append(self._step(step, views.__getitem__, parts))
+                    cuts = {node: _cut(node, step, tile) for node in (*step.reads, *step.writes)}
+                    notes.append(self._on_tile(step, own, cuts, sums))
                     left.subtract(self._owners(step))
-                    pool.release(owner for owner in self._owners(step) if not left[owner])
-        tiles = " of ".join(
-            f"{size[a]} {name}" for a, name in ((2, "rows"), (0, "images")) if a in size
-        )
-        self.notes += [note and f"{note}; {tiles} at a time" for note in notes]
+                    own.release(owner for owner in self._owners(step) if not left[owner])
+        self._note(notes, size)
 
-    def _touched(self, step: Step) -> list[Node]:
-        return [
-            n for n in (*step.reads, *step.writes) if n is not step.head or self._host(step) is n
+    def in_bands(self, chain: Chain) -> None:
+        *makers, last = chain.steps
+        private = {step.writes[0] for step in makers}
+        self._allocate(chain.steps, private)
+        n, h = AXES[BATCH], AXES[ROWS]
+        with self._sums_by_worker(last.sums) as sums:
+            for tile in each_alone({n: runs(last.shape[BATCH], 1), h: chain.runs()}):
+                first, count = extremes(tile[h].start)[0], tile[h].size
+                bands = chain.bands(range(first, first + count))
+                # Each step's rows move with the loop as the last one's do, but at their own pace.
+                spans, moved = [tile[h]], tile[h].start + -first
+                for band in reversed(bands):
+                    moved *= band.stride
+                    spans.insert(0, Span(moved + band.reads.start, len(band.reads)))
+                tallest = max(span.size for span in spans[1:])
+                own, notes = TileMemory(self.memory, private, {BATCH: 1, ROWS: tallest}), []
+                for step, band, (reads, makes) in zip(
+                    chain.steps, bands, itertools.pairwise(spans), strict=True
+                ):
+                    cuts = _bands_of(step, {n: tile[n], h: reads}, {n: tile[n], h: makes})
+                    notes.append(self._on_tile(step, own, cuts, sums, band.layer))
+        self._note(notes, {BATCH: 1, ROWS: chain.height})
+
+    def _on_tile(
+        self,
+        step: Step,
+        own: TileMemory,
+        cuts: dict[Node, Tile],
+        sums: Views,
+        layer: Layer | None = None,
+    ) -> str:
+        views = {node: own.view(node, cut) for node, cut in cuts.items()}
+        parts = {node: sums[node][cuts[node]] for node in step.sums if node in sums}
+        with repeat([1]):  # the step's scratch is free again afterwards
+            return self._step(step, views, parts, layer)
+
+    def _step(self, step: Step, views: Views, sums: Views, layer: Layer | None = None) -> str:
+        if step.head is None or step.layer:
+            return step.record(views, sums, layer)
+        target = self.memory.unmerged(step.head, views[step.head])
+        everywhere(copy, target, views[step.head.operands[0]])
+        return "copy, to merge axes"
+
+    @contextmanager
+    def _sums_by_worker(self, nodes: Sequence[Node]) -> Iterator[Views]:
+        """Each worker has its own part of these sums. The parts are added in a fixed order."""
+        program, parts = recorder(), {}
+        for node in nodes:
+            result = self.memory.view(node)
+            shape = {"q": program.threads, **{axis: result.shape[axis] for axis in result.order}}
+            parts[node] = program.allocate(node.dtype, shape, shared=True)
+            fill(parts[node])
+        yield {node: view.at(q=program.worker) for node, view in parts.items()}
+        for node, view in parts.items():
+            total(self.memory.view(node), view)
+
+    def _owners(self, step: Step) -> list[Node]:
+        nodes = *step.reads, *step.writes
+        return list(dict.fromkeys(self.memory.places[node].owner for node in nodes))
+
+    def _allocate(self, steps: Sequence[Step], private: Collection[Node]) -> None:
+        """What is shared comes first, since whatever is allocated inside a tile is one worker's."""
+        for owner in (owner for step in steps for owner in self._owners(step)):
+            if owner not in private:
+                self.memory.view(owner)
+
+    def _note(self, notes: list[str], tile: Sizes) -> None:
+        parts = [
+            f"{tile[a]} {name}" for a, name in ((ROWS, "rows"), (BATCH, "images")) if a in tile
         ]
-
-    def _tile_of(self, node: Node, step: Step, tile: Tile, pool: Pool | None) -> View:
-        cut = _cut(node, step, tile)
-        return (
-            pool.view(node).crop({a: span.size for a, span in cut.items()})
-            if pool
-            else self.memory.view(node)[cut]
-        )
-
-    def _host(self, step: Step) -> Node | None:
-        """Where a layer writes: if only its epilogue reads that, where the epilogue will."""
-        head = step.head
-        if head is None or self.users[self.memory.places[head].owner] > 1:
-            return head
-        return next((node for node in step.stored if node.dtype == FLOAT), head)
-
-    def _step(self, step: Step, view: Views, sums: Mapping[Node, View]) -> str:
-        head, host = step.head, self._host(step)
-        if head is None or host is None:
-            epilogue = _epilogue(list(step.inputs), step.results, view, sums)
-            assert epilogue.then
-            everywhere(epilogue.then, *epilogue.views)
-            return ""
-        operands = [view(node) for node in head.operands]
-        if not isinstance(head.kind, Layer):
-            everywhere(copy, self.memory.unmerged(head, view(head)), operands[0])
-            return "copy, to merge axes"
-
-        def hosted(node: Node) -> View:
-            return view(host if node is head else node)
-
-        first: Function = identity
-        inputs, results = list(step.inputs), step.results
-        if host is not head and _follows_alone(step, host):
-            code, numbers = formula([head], [host], [])
-            first = InRegisters(code, tuple(map(repr, numbers)))
-            inputs = [host if node is head else node for node in inputs]
-            results = [node for node in results if node is not host]
-        epilogue = _epilogue(inputs, results, hosted, sums) if results else Epilogue()
-        targets = [view(node) for node in (host, *step.byproducts)]
-        return head.kind.record(targets, operands, Epilogue(first, epilogue.then, epilogue.views))
+        self.notes += [note and f"{note}; {' of '.join(parts)} at a time" for note in notes]
 
 
 def _cut(node: Node, step: Step, tile: Tile) -> Tile:
     return {a: span for a, span in tile.items() if node in (cut_nodes(step, int(a)) or ())}
 
 
-def _follows_alone(step: Step, result: Node) -> bool:
-    """Whether the result depends on the layer alone, and all the others on the result."""
-    others = [node for node in step.results if node is not result]
-    needed = set(in_order([result], step.inputs)).intersection(step.inputs)
-    return needed == {step.head} and step.head not in in_order(others, {result, *step.inputs})
-
-
-def _epilogue(
-    inputs: Sequence[Node], results: Sequence[Node], view: Views, shared: Mapping[Node, View]
-) -> Epilogue:
-    """Some expressions, as something to do on tiles."""
-    step = Step(None, (), list(results))
-    code, numbers = formula(inputs, step.stored, step.sums)
-    for node in step.sums:
-        if node not in shared:
-            fill(view(node))
-    guide = max([*step.stored, *inputs], key=lambda node: node.size)
-    nodes = [guide, *step.stored, *step.sums, *inputs]
-    views = [_broadcasting(node, shared.get(node) or view(node)) for node in nodes]
-    return Epilogue(then=functools.partial(evaluate, code, numbers), views=tuple(views))
-
-
-def _broadcasting(node: Node, view: View) -> View:
-    return view.at(**{AXES[axis]: 0 for axis, size in enumerate(node.shape) if size == 1})
+def _bands_of(step: Step, reads: Tile, makes: Tile) -> dict[Node, Tile]:
+    """The image is cut as it is read, the weights not at all, and the rest as the result is."""
+    assert step.head
+    image, *weights = step.head.operands
+    cuts: dict[Node, Tile] = {image: reads, **{node: {} for node in weights}}
+    for node in (*step.reads[1 + len(weights) :], *step.writes):
+        cuts[node] = {axis: span for axis, span in makes.items() if node.shape[int(axis)] > 1}
+    return cuts

@@ -5,16 +5,18 @@ What passes between those steps then stays in that worker's cache, and needs no 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from convpool.cpu.tiles.axes import ceil_div
 from convpool.cpu.tiles.sharing import MOST_FOR_ONE
 from convpool.cpu.tiles.tiling import is_balanced
-from convpool.network.fusion import Step
+from convpool.network.bands import Chain
 from convpool.network.graph import Node
-from convpool.network.layer import BATCH, ROWS, Layer
+from convpool.network.layer import AXES, BATCH, ROWS, Layer
 from convpool.network.placement import Place
+from convpool.network.steps import Step
 from convpool.simd import recorder
 
 Sizes = dict[int, int]  # along some axes
@@ -55,6 +57,9 @@ class Region:
         for node in step.writes:
             owner = self.places[node].owner
             self.written[owner] = self.written.get(owner, True) and self._lines_up(step, node)
+
+    def feeds(self, step: Step) -> bool:
+        return any(self.places[node].owner in self.written for node in step.reads)
 
     def can_take(self, step: Step) -> bool:
         if not self.extent or not all(_has_extent(step, *item) for item in self.extent.items()):
@@ -98,27 +103,26 @@ class Region:
         return any(map(_is_in_blocks, self.steps))
 
     def tile(self) -> Sizes | None:
-        """The largest tile that stays in cache and keeps all workers busy, if there is one."""
+        """The largest tile that stays in cache and keeps all workers busy, if tiles pay at all."""
         if self.is_in_blocks:
             return {BATCH: 1}
+        if not self.extent or len(self.steps) == 1:
+            return None
         self._add_rows_if_needed()
-        evenly = any(s.head and getattr(s.head.kind, "accumulates", False) for s in self.steps)
-        extent, tile = {str(a): n for a, n in self.extent.items()}, dict(self.extent)
+        # A layer that adds up its tiles is recorded once, so they must all be alike.
+        evenly = any(step.layer and step.layer.accumulates for step in self.steps)
+        tile = dict(self.extent)
+        for axis, size in self.extent.items():
+            for pieces in (n for n in range(1, size + 1) if size % n == 0 or not evenly):
+                tile[axis] = ceil_div(size, pieces)
+                share = self.heaviest * math.prod(tile.values()) // math.prod(self.extent.values())
+                if share <= _budget() and self._is_balanced(tile):
+                    is_crumbs = evenly and pieces > 4 * self._tiles_for(self.heaviest)
+                    return None if is_crumbs else tile
+        return tile if self._is_balanced(tile) else None
 
-        def is_good() -> bool:
-            share = self.heaviest
-            for axis, size in tile.items():
-                share = share * size // self.extent[axis]
-            return share <= _budget() and is_balanced(extent, {str(a): n for a, n in tile.items()})
-
-        for axis, total in self.extent.items():
-            for pieces in range(1, total + 1):
-                if total % pieces == 0 or not evenly:
-                    tile[axis] = ceil_div(total, pieces)
-                    if is_good():
-                        is_crumbs = evenly and pieces > 4 * self._tiles_for(self.heaviest)
-                        return None if is_crumbs else tile
-        return tile if is_balanced(extent, {str(a): n for a, n in tile.items()}) else None
+    def _is_balanced(self, tile: Sizes) -> bool:
+        return is_balanced(*({AXES[a]: n for a, n in each.items()} for each in (self.extent, tile)))
 
     def _add_rows_if_needed(self) -> None:
         """Images that are too large for the cache go band by band, if all the steps allow."""
@@ -147,12 +151,12 @@ def _has_extent(step: Step, axis: int, size: int) -> bool:
 
 def _is_in_blocks(step: Step) -> bool:
     """A layer on blocks of images has no other way to run."""
-    head = step.head
-    return head is not None and isinstance(head.kind, Layer) and head.kind.runs_in_blocks(head)
+    return bool(step.head and step.layer and step.layer.runs_in_blocks(step.head))
 
 
 def _is_small(step: Step) -> bool:
-    return all(node.size <= MOST_FOR_ONE for node in (*step.reads, *step.writes))
+    nodes = *step.reads, *step.writes
+    return not _is_in_blocks(step) and all(node.size <= MOST_FOR_ONE for node in nodes)
 
 
 def _starting_with(step: Step, places: Mapping[Node, Place]) -> Region:
@@ -162,30 +166,35 @@ def _starting_with(step: Step, places: Mapping[Node, Place]) -> Region:
     else:
         extent = {**({BATCH: images} if images > 1 else {}), ROWS: rows} if rows else {}
     region = Region(places, extent)
-    if not _is_in_blocks(step) and (_is_small(step) or not region.can_take(step)):
+    if _is_small(step) or not region.can_take(step):
         region.extent = {}
     region.add(step)
     return region
 
 
-def find_regions(steps: Sequence[Step], places: Mapping[Node, Place]) -> list[Region]:
+def find_regions(
+    pieces: Iterable[Step | Chain], places: Mapping[Node, Place]
+) -> list[Region | Chain]:
     """Small steps, on a norm's statistics for one, move before or after a region to let it grow."""
-    done: list[Region] = []
+    done: list[Region | Chain] = []
     current, after = Region(places), Region(places)
 
-    def alone(step: Step) -> Region:
-        return Region(places, steps=[step])
+    def close() -> None:
+        done.extend([current, *(Region(places, steps=[step]) for step in after.steps)])
 
-    def waits_for(region: Region, step: Step) -> bool:
-        return any(places[node].owner in region.written for node in step.reads)
-
-    for step in [*steps, None]:
-        if step and not waits_for(after, step) and current.can_take(step):
-            current.add(step)
-        elif step and current.extent and _is_small(step) and not _is_in_blocks(step):
-            is_free = not waits_for(current, step) and not waits_for(after, step)
-            done.append(alone(step)) if is_free else after.add(step)
+    for piece in pieces:
+        if isinstance(piece, Chain):
+            close()
+            done.append(piece)
+            current, after = Region(places), Region(places)
+        elif not after.feeds(piece) and current.can_take(piece):
+            current.add(piece)
+        elif not (current.extent and _is_small(piece)):
+            close()
+            current, after = _starting_with(piece, places), Region(places)
+        elif current.feeds(piece) or after.feeds(piece):
+            after.add(piece)
         else:
-            done += [current, *map(alone, after.steps)]
-            current, after = _starting_with(step, places) if step else current, Region(places)
-    return [region for region in done if region.steps]
+            done.append(Region(places, steps=[piece]))
+    close()
+    return done

@@ -11,6 +11,7 @@ from convpool.ops.autograd import needs_grad
 from convpool.ops.dispatch import OPERATORS, Function, route, show_call
 from convpool.ops.launch import HALF_DTYPES, describe, examples, recast
 from convpool.ops.passes import Pass, Tensors
+from convpool.printing import printable
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +25,7 @@ class Plan:
 
     def __repr__(self) -> str:
         lines = [self.summary, *(f"{name}: {kernel}" for name, kernel in self.kernels.items())]
-        return "\n  ".join([self.call, *lines])
+        return printable("\n  ".join([self.call, *lines]))
 
 
 def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,8 @@ class Formula(NamedTuple):
         return values
 
 
-class InRegisters(NamedTuple):
+@dataclass(frozen=True)
+class InRegisters:
     """A formula of one input and one result, as a function with its numbers compiled in."""
 
     formula: Formula

@@ -25,6 +25,7 @@ from convpool.network.kinds.views import inverse, permute, reshape
 from convpool.network.layer import (
     BATCH,
     ROWS,
+    Band,
     Layer,
     as_image,
     channels_last,
@@ -127,6 +128,12 @@ class Convolve(ImageLayer):
         if index == 0:
             return Spread(self.conv, self.algorithm)(dy, w)
         return _weight_gradient(self, w, x, dy) if index == 1 else self._bias_gradient(y, dy)
+
+    def band(self, rows: range) -> Band | None:
+        if self.conv.padding_mode != "zeros":
+            return None
+        height, reads = self.conv.height.part(rows)
+        return Band(replace(self, conv=replace(self.conv, height=height)), reads, height.stride)
 
 
 class Spread(ImageLayer):

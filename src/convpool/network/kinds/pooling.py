@@ -17,7 +17,15 @@ from convpool.cpu.tiles.epilogue import Epilogue
 from convpool.geometry import Axis, Pooling, fit_adaptive, fit_pooling
 from convpool.network.graph import Dims, Node, aten, require, spelling
 from convpool.network.kinds.arithmetic import mean
-from convpool.network.layer import BATCH, Byproduct, Layer, channels_last, image_shape, whole_image
+from convpool.network.layer import (
+    BATCH,
+    Band,
+    Byproduct,
+    Layer,
+    channels_last,
+    image_shape,
+    whole_image,
+)
 from convpool.ops import pooling
 from convpool.ops.autograd import apply
 from convpool.simd import View
@@ -69,6 +77,12 @@ class Pool(PoolLayer):
 
     def gradient(self, y: Node, dy: Node, index: int) -> Node:
         return Unpool(self.pool)(dy, *([] if self.pool.mode == "avg" else [CHOICES(y)]))
+
+    def band(self, rows: range) -> Band | None:
+        if not isinstance(self.pool.height, Axis):
+            return None
+        height, reads = self.pool.height.part(rows)
+        return Band(Pool(replace(self.pool, height=height)), reads, height.stride)
 
     def record(self, results: Sequence[View], operands: Sequence[View], epilogue: Epilogue) -> str:
         return self._record(operands[0], results[0], results[1:], backward=False)

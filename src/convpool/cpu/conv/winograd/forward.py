@@ -17,9 +17,8 @@ from convpool.cpu.conv.weights import (
 from convpool.cpu.conv.winograd import transforms
 from convpool.cpu.conv.winograd.guard import PatchGuard, find_gains
 from convpool.cpu.conv.winograd.patches import (
-    CHAIN,
     POINTS,
-    by_point,
+    multiply_by_point,
     patch_shape,
     patches_of,
     pixel_tile,
@@ -71,7 +70,7 @@ def convolve(problem: Problem, bias: View | None) -> None:
             gains = _multiply_in_chunks(problem, products, points, plain, tile)
         else:
             weights, gains = shared.part(tile)
-            Product(*map(by_point, (products, points, weights)), chain=CHAIN).record("k")
+            multiply_by_point(products, points, weights)
 
         start = bias and staged_input(bias[tile], "k", whole=True)
         target = y[whole_patches(tile)]
@@ -130,8 +129,8 @@ def _multiply_in_chunks(
         weights = Weights(allocate(plain.dtype, shape), gains[chunk])
         _transform(problem, weights, panels)
         with expecting(following(plain[spans_of(plain, tile)], chunk, "c")):
-            operands = map(by_point, (products, points[chunk], weights.points))
-            Product(*operands, add=extremes(chunk["c"].start)[1] > 0).record("k")
+            is_later = extremes(chunk["c"].start)[1] > 0
+            multiply_by_point(products, points[chunk], weights.points, add=is_later)
     return gains
 
 

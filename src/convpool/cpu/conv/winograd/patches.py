@@ -5,6 +5,7 @@ import math
 from convpool.cpu.conv.problem import Problem
 from convpool.cpu.conv.winograd import transforms
 from convpool.cpu.tiles.axes import ceil_div, full_width
+from convpool.cpu.tiles.multiplying import Product
 from convpool.cpu.tiles.staging import staged_window
 from convpool.cpu.tiles.tiling import Shrink, Sizes, is_balanced, shrink
 from convpool.simd import Span, Tile, View, recorder, round_up
@@ -76,9 +77,10 @@ def patch_shape(tile: Tile) -> Sizes:
     return {"n": tile["n"].size, **{axis: ceil_div(tile[axis].size, 4) for axis in "hw"}}
 
 
-def by_point(view: View) -> View:
+def multiply_by_point(out: View, a: View, b: View, add: bool = False) -> None:
     """Each of the 36 points has a product of its own, as each group of a convolution has."""
-    return view.rename("gj", "Gg")
+    out, a, b = (view.rename("gj", "Gg") for view in (out, a, b))
+    Product(out, a, b, add=add, chain=CHAIN).record("k")
 
 
 def patches_of(outputs: View) -> View:

@@ -9,9 +9,8 @@ from convpool.cpu.conv.weights import allocate_panels
 from convpool.cpu.conv.winograd import transforms
 from convpool.cpu.conv.winograd.guard import flag_doubtful_taps
 from convpool.cpu.conv.winograd.patches import (
-    CHAIN,
     POINTS,
-    by_point,
+    multiply_by_point,
     patch_shape,
     patches_of,
     pixel_tile,
@@ -19,7 +18,7 @@ from convpool.cpu.conv.winograd.patches import (
     whole_patches,
 )
 from convpool.cpu.tiles.copying import copy
-from convpool.cpu.tiles.multiplying import Product, each_panel
+from convpool.cpu.tiles.multiplying import each_panel
 from convpool.cpu.tiles.staging import clear_once, is_fit, scratch_like
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.tiling import Sizes
@@ -49,7 +48,7 @@ class _WinogradSums(WeightSums):
         gradients = allocate_panels(dy, {**POINTS, **patch_shape(tile)})
         for panel, target in each_panel(gradients, dy.shape["k"], gradients.shape["k"]):
             transforms.transform(transforms.output_gradients, target, patches_of(dy[panel]), "hwk")
-        Product(*map(by_point, (sums, points, gradients)), add=True, chain=CHAIN).record("k")
+        multiply_by_point(sums, points, gradients, add=True)
 
     def _gradient_tile(self, tile: Tile) -> View:
         """dy in whole patches and whole vectors, filled up with zeros."""
