@@ -19,12 +19,16 @@ from convpool.simd import Tile, View, recorder
 
 
 def weight_grad(problem: Problem, db: View | None, lanes: str) -> None:
+    direct_sums(problem, db, lanes).record()
+
+
+def direct_sums(problem: Problem, db: View | None, lanes: str) -> WeightSums:
     per_pair = {axis: problem.w.shape[axis] for axis in "ij"}
     if lanes in "wn":  # the lanes hold different pixels, and their sums stay apart until the end
         per_pair["l"] = full_width(problem.w)
     # The product loads and stores its sums once a tile, so it gains from larger tiles.
     budget = recorder().machine.l2_bytes // (4 if cost.uses_stencil(problem.w, lanes) else 2)
-    _DirectSums(problem, db, lanes, per_pair, budget).record()
+    return _DirectSums(problem, db, lanes, per_pair, budget)
 
 
 class _DirectSums(WeightSums):

@@ -78,14 +78,18 @@ class WeightSums(ABC):
 
     def _share_weights(self, blocks: Cuts, pixels: Cuts) -> None:
         for block in tiles(blocks, parallel=True):
-            gradients = _part((self.problem.w, self.db), block)
-            sums = self._allocate(gradients)
-            for view in filter(None, sums):
-                fill(view)
-            with expecting(gradients[0]):
-                for tile in tiles(pixels):
-                    self.accumulate(*sums, {**block, **tile})
-            self._finish(gradients, sums)
+            self.sum_block(block, pixels)
+
+    def sum_block(self, block: Tile, pixels: Cuts) -> None:
+        """One worker finds the gradient of a block of weights, from all the pixels."""
+        gradients = _part((self.problem.w, self.db), block)
+        sums = self._allocate(gradients)
+        for view in filter(None, sums):
+            fill(view)
+        with expecting(gradients[0]):
+            for tile in tiles(pixels):
+                self.accumulate(*sums, {**block, **tile})
+        self._finish(gradients, sums)
 
     def _share_pixels(self, blocks: Cuts, pixels: Cuts) -> None:
         program, dw = recorder(), self.problem.w

@@ -4,7 +4,8 @@ The gradient of the 36 transformed weights is summed over all patches, and trans
 """
 
 from convpool.cpu.conv.problem import Problem
-from convpool.cpu.conv.weight_sums import WeightSums
+from convpool.cpu.conv.weight_grad import direct_sums
+from convpool.cpu.conv.weight_sums import Cuts, WeightSums
 from convpool.cpu.conv.weights import allocate_panels
 from convpool.cpu.conv.winograd import transforms
 from convpool.cpu.conv.winograd.guard import flag_doubtful_taps
@@ -18,22 +19,35 @@ from convpool.cpu.conv.winograd.patches import (
     whole_patches,
 )
 from convpool.cpu.tiles.copying import copy
+from convpool.cpu.tiles.elementwise import fill
 from convpool.cpu.tiles.multiplying import each_panel
 from convpool.cpu.tiles.staging import clear_once, is_fit, scratch_like
 from convpool.cpu.tiles.sums import total
 from convpool.cpu.tiles.tiling import Sizes
-from convpool.simd import Tile, View, recorder
+from convpool.simd import INT, Tile, View, only_if, recorder
 
 # Beyond the second-level cache, since smaller blocks would transform each pixel more often.
 SUMS_BUDGET = 3 << 20
 
 
 def weight_grad(problem: Problem, db: View | None) -> None:
-    """Sets the program's alarm if the result must be computed again, directly."""
+    """A doubtful block is computed again, directly. If workers share it, that takes an alarm."""
     _WinogradSums(problem, db, "k", POINTS, SUMS_BUDGET).record()
 
 
 class _WinogradSums(WeightSums):
+    doubt: View | None = None  # a flag for a doubtful result, if that can be mended on the spot
+
+    def sum_block(self, block: Tile, pixels: Cuts) -> None:
+        self.doubt = recorder().allocate(INT, {})
+        fill(self.doubt)
+        super().sum_block(block, pixels)
+        with only_if(self.doubt):
+            direct = direct_sums(self.problem, None, "k")
+            size = {**self.problem.extent, **{axis: span.size for axis, span in block.items()}}
+            tile = direct.pixel_tile(size, balanced=False)
+            direct.sum_block(block, self.problem.cuts(tile, "k", "nhw"))
+
     def order_of_sums(self) -> str:
         return "qgijck"
 
@@ -66,5 +80,5 @@ class _WinogradSums(WeightSums):
             total(sums.at(q=0), sums.part("q", 1, sums.shape["q"] - 1), add=True)
         result = scratch_like(dw, "k")
         transforms.transform(transforms.tap_gradients, result, sums.at(q=0), "gck")
-        flag_doubtful_taps(recorder().alarm, result)
+        flag_doubtful_taps(self.doubt or recorder().alarm, result)
         copy(dw, result)
