@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from convpool.bench.cases import Operator, listed_cases
+from convpool.bench.cases import TimedOperator, listed_cases
 from convpool.bench.choose import custom_case, family_cases
 from convpool.bench.families import Family
 from convpool.bench.generate import MOST_ELEMENTS, generated_cases
@@ -16,7 +16,7 @@ def belongs(case):
     channels = case.input_shape[1], case.out_channels
     if case.operator.is_adaptive:
         return Family.ADAPTIVE
-    if case.operator is not Operator.CONV:
+    if case.operator is not TimedOperator.CONV:
         return Family.TRANSPOSED if case.operator.has_weights else Family.POOL
     if max(channels) <= 3 and case.groups == channels[0] and min(case.input_shape[2:]) >= 224:
         return Family.FILTER
@@ -68,7 +68,7 @@ def test_a_shape_may_be_typed_in_any_usual_way(text):
 
 
 def test_a_pool_strides_by_its_kernel():
-    assert custom_case("1x1x8x9", Operator.MAX, kernel="2x3").output_shape == (1, 1, 4, 3)
+    assert custom_case("1x1x8x9", TimedOperator.MAX, kernel="2x3").output_shape == (1, 1, 4, 3)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_a_pool_strides_by_its_kernel():
         ("1x3x8x8", {"padding": "-1"}, "--padding takes"),
         ("1x3x8x8", {"kernel": "9"}, "does not fit"),
         ("1x3x8x8", {"groups": 2}, "must divide"),
-        ("1x3x8x8", {"operator": Operator.AVG, "dilation": "2"}, "takes no --dilation"),
-        ("1x3x8x8", {"operator": Operator.MAX, "out_channels": 2}, "takes no --out-channels"),
+        ("1x3x8x8", {"operator": TimedOperator.AVG, "dilation": "2"}, "takes no --dilation"),
+        ("1x3x8x8", {"operator": TimedOperator.MAX, "out_channels": 2}, "takes no --out-channels"),
         ("9999x999x999x999", {}, "the limit is"),
     ],
 )

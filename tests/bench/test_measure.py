@@ -6,20 +6,22 @@ import torch
 from torch.nn import functional
 
 from convpool.bench import floor, report, runner
-from convpool.bench.cases import Case, Operator
-from convpool.bench.families import Family, Layout, Pass, Precision
+from convpool.bench.cases import Case, TimedOperator
+from convpool.bench.families import Family, Layout, Precision, TimedPass
 from convpool.bench.measure import measure, random_data
-from convpool.bench.results import Failure, Timing, Trial, summarise
+from convpool.bench.results import Failure, Measurement, Timing, summarise
 from convpool.bench.timing import interleave
 
-CONV = Case(Operator.CONV, (2, 3, 9, 8), 4, (3, 3), padding=(1, 1), family=Family.THIN)
+CONV = Case(TimedOperator.CONV, (2, 3, 9, 8), 4, (3, 3), padding=(1, 1), family=Family.THIN)
 
 
-@pytest.mark.parametrize("operator", Operator)
+@pytest.mark.parametrize("operator", TimedOperator)
 @pytest.mark.parametrize("precision", Precision)
 def test_every_operator_is_checked_and_timed(operator, precision):
     case = Case(operator, (2, 3, 9, 8), 3, (3, 2))
-    result = measure(Trial(case, Layout.CHANNELS_LAST, Pass.BACKWARD, precision), seconds=0)
+    result = measure(
+        Measurement(case, Layout.CHANNELS_LAST, TimedPass.BACKWARD, precision), seconds=0
+    )
     assert isinstance(result, Timing), result
     assert result.rounds == 3
     assert result.ratio == result.peer / result.ours
@@ -46,20 +48,20 @@ def cropped(*operands, **options):
 @pytest.mark.parametrize(
     ("faulty", "timed"),
     [
-        (shifted, Pass.FORWARD),
-        (with_a_nan, Pass.FORWARD),
-        (cropped, Pass.FORWARD),
-        (with_a_wrong_bias_gradient, Pass.BACKWARD),
+        (shifted, TimedPass.FORWARD),
+        (with_a_nan, TimedPass.FORWARD),
+        (cropped, TimedPass.FORWARD),
+        (with_a_wrong_bias_gradient, TimedPass.BACKWARD),
     ],
 )
 def test_wrong_values_get_no_time(faulty, timed):
-    result = measure(Trial(CONV, timed=timed), 0, library=SimpleNamespace(conv2d=faulty))
+    result = measure(Measurement(CONV, timed=timed), 0, library=SimpleNamespace(conv2d=faulty))
     assert isinstance(result, Failure)
     assert "wrong values" in result.reason
 
 
 def test_data_has_the_layout_and_a_random_upstream_gradient():
-    data = random_data(Trial(CONV, Layout.CHANNELS_LAST, Pass.BACKWARD))
+    data = random_data(Measurement(CONV, Layout.CHANNELS_LAST, TimedPass.BACKWARD))
     for tensor in (*data.operands[:2], data.upstream):
         assert tensor.is_contiguous(memory_format=torch.channels_last)
         assert not tensor.is_contiguous()
@@ -80,13 +82,13 @@ def test_rivals_take_turns():
 def test_the_floor_is_the_slower_of_arithmetic_and_memory(monkeypatch, peak, bandwidth, expected):
     monkeypatch.setattr(floor, "peak_flops", lambda *_: peak)
     monkeypatch.setattr(floor, "bandwidth", lambda *_: bandwidth)
-    assert floor.floor_seconds(Trial(CONV)) == expected
+    assert floor.floor_seconds(Measurement(CONV)) == expected
 
 
 def test_a_summary_has_the_geometric_mean_and_the_worst_case():
     times = [(1e-3, 16e-3), (2e-3, 1e-3), (2e-5, 1e-5)]
-    timings = [Timing(Trial(CONV), ours, peer, 0, 0, 3) for ours, peer in times]
-    [summary] = summarise([*timings, Failure(Trial(CONV), "crashed")])
+    timings = [Timing(Measurement(CONV), ours, peer, 0, 0, 3) for ours, peer in times]
+    [summary] = summarise([*timings, Failure(Measurement(CONV), "crashed")])
     assert summary.mean == pytest.approx(4 ** (1 / 3))
     assert summary.worst.ratio == 0.5
     assert summary.slow == 1  # the last is too short to count
@@ -117,9 +119,9 @@ class Crashing(Case):
 
 
 def test_a_crash_or_an_exception_costs_one_trial():
-    crashing = Crashing(Operator.CONV, (1, 1, 4, 4), 1, (3, 3))
-    too_small = Case(Operator.CONV, (1, 1, 2, 2), 1, (3, 3))
-    trials = [Trial(case) for case in (crashing, too_small, CONV)]
+    crashing = Crashing(TimedOperator.CONV, (1, 1, 4, 4), 1, (3, 3))
+    too_small = Case(TimedOperator.CONV, (1, 1, 2, 2), 1, (3, 3))
+    trials = [Measurement(case) for case in (crashing, too_small, CONV)]
     crash, error, timing = runner.run_trials(trials, seconds=0, threads=1)
     assert (crash.reason, crash.is_ours) == ("PyTorch crashes on this shape", False)
     assert error.is_ours and "Error" in error.reason

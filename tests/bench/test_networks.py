@@ -15,15 +15,17 @@ from convpool.bench.choose import network_cases
 from convpool.bench.measure_network import measure_network
 from convpool.bench.memory import PEAK_RESET
 from convpool.bench.outcomes import Outcome, means
-from convpool.bench.published import Network
+from convpool.bench.published import PublishedModel
 from convpool.bench.runner import run_workloads
 from convpool.bench.sides import training_step
 from convpool.bench.weights import scatter_constants, settle_statistics
 from convpool.bench.workloads import LISTED, Work, Workload
 
-STEP = Workload("step", Work.STEP, Network(networks.MnistNet), (4, 1, 28, 28), 3, mean_target=4)
+STEP = Workload(
+    "step", Work.STEP, PublishedModel(networks.MnistNet), (4, 1, 28, 28), 3, mean_target=4
+)
 INFERENCE = Workload(
-    "inference", Work.INFERENCE, Network(networks.batch_norm_net), (1, 1, 28, 28), 1
+    "inference", Work.INFERENCE, PublishedModel(networks.batch_norm_net), (1, 1, 28, 28), 1
 )
 OUR_OWN_STEPS = [case for case in LISTED if case.work is Work.STEP and not case.network.package]
 
@@ -104,7 +106,7 @@ def test_wrong_scores_and_wrong_gradients_get_no_time(monkeypatch):
 
 @pytest.mark.skipif(not PEAK_RESET.exists(), reason="needs Linux")
 def test_peak_memory_counts_activations_that_are_gone_by_the_end():
-    widening = Network(partial(nn.Conv2d, 1, 64, 1))
+    widening = PublishedModel(partial(nn.Conv2d, 1, 64, 1))
     workload = replace(STEP, network=widening, input_shape=(1, 1, 400, 400))
     [outcome] = run_workloads([workload], 0, 1, with_memory=True)
     widest_map = 64 * 400 * 400 * 4

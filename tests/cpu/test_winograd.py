@@ -160,3 +160,22 @@ def test_a_spike_in_the_gradient_does_not_hide_one_in_a_corner_of_the_input():
     x[0, 3, 0, 0], dy[1, 5, 6, 6] = 1e6, 1e6
     (_, _, dw, _), (_, _, expected, _) = both(x, w, bias, dy)
     assert worst_error_beside_its_size(dw, expected) < 2e-5
+
+
+SMALL_MAP = Axis(7, 3, low=1, high=1)
+HEAVY = Convolution(2, 100, 208, SMALL_MAP, SMALL_MAP)
+
+
+@pytest.mark.parametrize("outlier", [1.0, math.nan, 1e30])
+def test_heavy_weights_are_transformed_and_mended_on_the_spot(outlier, machine, monkeypatch):
+    chunked, multiply = [], forward._multiply_in_chunks
+    monkeypatch.setattr(
+        forward, "_multiply_in_chunks", lambda *a: chunked.append(1) or multiply(*a)
+    )
+    # The whole gradient computed again would show as NaN.
+    monkeypatch.setattr(convolution.weight_grad, "weight_grad", lambda p, *_: fill(p.w, math.nan))
+    x, w, bias, dy = operands(HEAVY)
+    x[1, 70, 0, 0] = outlier
+    for got, want in zip(*both(x, w / 3, bias, dy, HEAVY), strict=True):
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-4, equal_nan=True)
+    assert chunked

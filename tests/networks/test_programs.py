@@ -1,9 +1,12 @@
 """Whole programs: thin networks, Winograd, constants, plans and threads."""
 
 import gc
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -15,7 +18,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from convpool.capture import segment
-from convpool.network.plan import Plan
+from convpool.network import bands
+from convpool.network.plan import NetworkPlan
+from convpool.simd import host
 
 
 def close(got, want):
@@ -104,8 +109,8 @@ def test_changing_a_weight_before_backward_raises():
 
 
 def test_a_backward_program_that_lacks_an_input_gives_way_to_the_reference(monkeypatch):
-    plan = Plan.backward
-    monkeypatch.setattr(Plan, "backward", lambda *given: plan(*given)._replace(reads=[2]))
+    plan = NetworkPlan.backward
+    monkeypatch.setattr(NetworkPlan, "backward", lambda *given: plan(*given)._replace(reads=[2]))
     check_trained(nn.Conv2d(3, 4, 3), torch.randn(2, 3, 5, 5))
 
 
@@ -176,3 +181,45 @@ def test_threads_may_plan_at_once():
     with ThreadPoolExecutor(len(runs)) as pool:
         for results in pool.map(lambda run: inference(model, run, x), runs):
             torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+
+
+def bottleneck(seed):
+    """Expand, a window, and project, with the window's geometry drawn at random."""
+    draw = random.Random(seed).choice
+    size, stride, dilation = draw([2, 3, 5]), draw([1, 2, 3]), draw([1, 1, 2])
+    padding = draw([0, size // 2])
+    windows = [
+        nn.Conv2d(48, 48, size, stride, padding * dilation, dilation, groups=48),
+        nn.Conv2d(48, 48, size, stride, padding, groups=3),
+        nn.MaxPool2d(size, stride, padding, ceil_mode=draw([False, True])),
+        nn.AvgPool2d(size, stride, padding, draw([False, True]), draw([False, True])),
+    ]
+    first = draw([nn.Conv2d(2, 48, 1), nn.Conv2d(2, 48, 3, draw([1, 2]), 1)])
+    last = draw([nn.Conv2d(48, 5, 1), nn.AdaptiveAvgPool2d(1)])
+    return nn.Sequential(first, nn.SiLU(), windows[seed % 4], nn.ReLU(), last)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_wide_value_goes_band_by_band(seed, monkeypatch):
+    small = replace(host(), l2_bytes=64 << 10)
+    monkeypatch.setattr(import_module("convpool.simd.recorder"), "host", lambda: small)
+    monkeypatch.setattr(bands, "MOST_EXTRA_WORK", 1000)
+    chains, record = [], bands.Chain.runs
+    monkeypatch.setattr(bands.Chain, "runs", lambda chain: chains.append(chain) or record(chain))
+    check_folded(bottleneck(seed), torch.randn(1 + seed % 3, 2, 131 + seed, 13))
+    assert chains
+
+
+@pytest.mark.parametrize(
+    ("pool", "moves"),
+    [
+        (nn.AvgPool2d(2), True),
+        (nn.AvgPool2d(3, 2, ceil_mode=True), True),
+        (nn.AvgPool2d(3, 2, 1), False),
+        (nn.AvgPool2d(2, divisor_override=3), False),
+    ],
+)
+def test_a_plain_average_goes_before_a_pointwise_layer(pool, moves):
+    model, x = nn.Sequential(nn.Conv2d(40, 32, 1), pool), torch.randn(2, 40, 8, 10)
+    assert kernels(check_trained(model, x)).startswith("avg pooling") == moves
+    check_folded(model, x)

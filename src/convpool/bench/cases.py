@@ -13,7 +13,7 @@ Pair = tuple[int, int]
 Shape = tuple[int, ...]
 
 
-class Operator(StrEnum):
+class TimedOperator(StrEnum):
     """Each value names a function of both `convpool` and `torch.nn.functional`."""
 
     CONV = "conv2d"
@@ -25,16 +25,16 @@ class Operator(StrEnum):
 
     @property
     def has_weights(self) -> bool:
-        return self in (Operator.CONV, Operator.TRANSPOSED)
+        return self in (TimedOperator.CONV, TimedOperator.TRANSPOSED)
 
     @property
     def is_adaptive(self) -> bool:
-        return self in (Operator.ADAPTIVE_MAX, Operator.ADAPTIVE_AVG)
+        return self in (TimedOperator.ADAPTIVE_MAX, TimedOperator.ADAPTIVE_AVG)
 
 
 @dataclass(frozen=True)
 class Case:
-    operator: Operator
+    operator: TimedOperator
     input_shape: Shape
     out_channels: int
     kernel: Pair  # for adaptive pooling, the size of the output
@@ -51,7 +51,7 @@ class Case:
         if self.operator.is_adaptive:
             return {"output_size": self.kernel}
         options: dict[str, Any] = {"stride": self.stride, "padding": self.padding}
-        if self.operator is not Operator.AVG:
+        if self.operator is not TimedOperator.AVG:
             options["dilation"] = self.dilation
         if self.operator.has_weights:
             return options | {"groups": self.groups}
@@ -61,7 +61,7 @@ class Case:
     def weight_shape(self) -> Shape:
         """A transposed convolution stores its weights input channel first."""
         first, second = self.out_channels, self.input_shape[1]
-        if self.operator is Operator.TRANSPOSED:
+        if self.operator is TimedOperator.TRANSPOSED:
             first, second = second, first
         return first, second // self.groups, *self.kernel
 
@@ -74,7 +74,7 @@ class Case:
             return self.kernel[axis]
         size, stride, padding = self.input_shape[2 + axis], self.stride[axis], self.padding[axis]
         window = Axis(size, self.kernel[axis], stride, self.dilation[axis], padding, padding)
-        if self.operator is Operator.TRANSPOSED:
+        if self.operator is TimedOperator.TRANSPOSED:
             return (size - 1) * stride + window.span - 2 * padding
         return window.outputs
 
@@ -90,7 +90,7 @@ class Case:
     @property
     def flops(self) -> int:
         """The forward pass's multiplies and adds, computed directly. Pooling counts as none."""
-        transposed = self.operator is Operator.TRANSPOSED
+        transposed = self.operator is TimedOperator.TRANSPOSED
         batch, _, height, width = self.input_shape if transposed else self.output_shape
         return 2 * batch * height * width * self.weights
 
@@ -124,4 +124,4 @@ def listed_cases() -> list[Case]:
 def _from_row(family: str, name: str, operator: str, *numbers: str) -> Case:
     *shape, out_channels, kh, kw, stride, padding, dilation, groups = map(int, numbers)
     window = (kh, kw), (stride, stride), (padding, padding), (dilation, dilation)
-    return Case(Operator(operator), tuple(shape), out_channels, *window, groups, family, name)
+    return Case(TimedOperator(operator), tuple(shape), out_channels, *window, groups, family, name)

@@ -6,16 +6,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from convpool.bench.families import Layout, Pass
-from convpool.bench.results import Summary
+from convpool.bench.families import Layout, TimedPass
+from convpool.bench.results import FamilySummary
 from convpool.figures import save_figure
 
-PASS_TITLES = {Pass.FORWARD: "Forward", Pass.BACKWARD: "Forward and backward"}
+PASS_TITLES = {TimedPass.FORWARD: "Forward", TimedPass.BACKWARD: "Forward and backward"}
 # Each layout's colour, and its distance from the family's line.
 LAYOUT_STYLES = {Layout.CONTIGUOUS: ("#0072b2", -0.13), Layout.CHANNELS_LAST: ("#e69f00", 0.13)}
 
 
-def draw_chart(summaries: list[Summary], title: str, path: Path) -> None:
+def draw_chart(summaries: list[FamilySummary], title: str, path: Path) -> None:
     families = list(dict.fromkeys(summary.family for summary in summaries))
     passes = list(dict.fromkeys(summary.timed for summary in summaries))
     figure = Figure(figsize=(11, 1.9 + 0.5 * len(families)), layout="constrained")
@@ -31,7 +31,7 @@ def draw_chart(summaries: list[Summary], title: str, path: Path) -> None:
     save_figure(figure, path)
 
 
-def _draw_family(panel: Axes, summary: Summary, line: int) -> None:
+def _draw_family(panel: Axes, summary: FamilySummary, line: int) -> None:
     for layout, (colour, offset) in LAYOUT_STYLES.items():
         if ratios := [each.ratio for each in summary.timings if each.trial.layout is layout]:
             heights = [line + offset] * len(ratios)

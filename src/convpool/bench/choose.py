@@ -5,13 +5,13 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from convpool.bench import published, workloads
-from convpool.bench.cases import Case, Operator, Pair, listed_cases
+from convpool.bench.cases import Case, Pair, TimedOperator, listed_cases
 from convpool.bench.families import Family
-from convpool.bench.filters import Job
+from convpool.bench.filters import FilterCase
 from convpool.bench.generate import generated_cases
 from convpool.bench.workloads import Work, Workload
 
-Named = TypeVar("Named", Case, Workload, Job)
+Named = TypeVar("Named", Case, Workload, FilterCase)
 
 # A trial holds several copies of its tensors: ours, PyTorch's, the gradients and their differences.
 MOST_ELEMENTS = 250_000_000
@@ -53,7 +53,7 @@ def named(cases: list[Named], names: list[str]) -> list[Named]:
 
 def custom_case(
     shape: str,
-    operator: Operator = Operator.CONV,
+    operator: TimedOperator = TimedOperator.CONV,
     out_channels: int | None = None,
     kernel: str = "3",
     stride: str | None = None,
@@ -64,7 +64,7 @@ def custom_case(
     """One case from a command's options. As in PyTorch, a pool's stride defaults to its size."""
     input_shape = _numbers("--shape", shape, counts=(4,), example="8x64x56x56 (N, C, H, W)")
     if stride is None:
-        stride = kernel if operator in (Operator.MAX, Operator.AVG) else "1"
+        stride = kernel if operator in (TimedOperator.MAX, TimedOperator.AVG) else "1"
     case = Case(
         operator,
         input_shape,

@@ -14,13 +14,13 @@ class Family(StrEnum):
     ADAPTIVE = "adaptive"
 
 
-class Pass(StrEnum):
+class TimedPass(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"  # forward, then every gradient
 
     @property
     def label(self) -> str:
-        return "forward" if self is Pass.FORWARD else "fwd+bwd"
+        return "forward" if self is TimedPass.FORWARD else "fwd+bwd"
 
 
 class Layout(StrEnum):
@@ -55,7 +55,7 @@ LOWEST_RATIO = 0.9
 SHORTEST_SECONDS = 50e-6
 
 
-def target(family: str, timed: Pass, precision: Precision, device: Device) -> float | None:
+def target(family: str, timed: TimedPass, precision: Precision, device: Device) -> float | None:
     """The geometric mean that a family aims for, if it has one."""
     if device is Device.CUDA:
         return CUDA_TARGET if family in CUDA_FAMILIES else None
@@ -64,4 +64,4 @@ def target(family: str, timed: Pass, precision: Precision, device: Device) -> fl
     if precision is Precision.FLOAT64:
         return FLOAT64_TARGET
     forward, backward = FLOAT32_TARGETS[family]
-    return forward if timed is Pass.FORWARD else backward
+    return forward if timed is TimedPass.FORWARD else backward

@@ -29,7 +29,7 @@ KERNELS = {
 }
 
 
-class Job(NamedTuple):
+class FilterCase(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -39,7 +39,7 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class FilterTiming:
-    job: Job
+    job: FilterCase
     ours: float
     peers: dict[str, float]
     error: float  # in levels for integers, and over the largest value for floats
@@ -64,10 +64,10 @@ class FilterTiming:
         return {"case": self.job.name, **times, "ratio": self.ratio, "error": self.error}
 
 
-def jobs() -> list[Job]:
+def jobs() -> list[FilterCase]:
     kernels = [(name, side) for name, sides in KERNELS.items() for side in sides]
     return [
-        Job(
+        FilterCase(
             f"{size}-{colour}-{dtype}-{name}-{side}",
             SIZES[size] + CHANNELS[colour],
             dtype,
@@ -90,7 +90,7 @@ def prepare(threads: int) -> dict[str, str]:
     return {"opencv": cv2.__version__}
 
 
-def time_filter(job: Job, seconds: float) -> FilterTiming:
+def time_filter(job: FilterCase, seconds: float) -> FilterTiming:
     random = np.random.default_rng(0)
     white = 1 if job.dtype == "float32" else np.iinfo(job.dtype).max
     image = (random.random(job.shape, np.float32) * white).astype(job.dtype)
@@ -103,7 +103,7 @@ def time_filter(job: Job, seconds: float) -> FilterTiming:
 
 
 def _rivals(
-    job: Job, image: np.ndarray, random: np.random.Generator
+    job: FilterCase, image: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, dict[str, Callable[[], np.ndarray]]]:
     """The job's kernel, and every call that applies it."""
     import cv2

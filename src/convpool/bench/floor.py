@@ -6,15 +6,15 @@ from math import prod
 import torch
 
 from convpool import cpu
-from convpool.bench.families import Pass
-from convpool.bench.results import Trial
+from convpool.bench.families import TimedPass
+from convpool.bench.results import Measurement
 from convpool.bench.timing import timer_for
 
 COPY_SECONDS = 0.02
 GPU_MATRIX_SIDE = 4096  # a product this large runs near a GPU's peak
 
 
-def floor_seconds(trial: Trial) -> float:
+def floor_seconds(trial: Measurement) -> float:
     dtype, threads = getattr(torch, trial.precision), torch.get_num_threads()
     flops, moved, held = work(trial)
     arithmetic = flops / peak_flops(dtype, threads, trial.device)
@@ -22,10 +22,10 @@ def floor_seconds(trial: Trial) -> float:
     return max(arithmetic, memory)
 
 
-def work(trial: Trial) -> tuple[int, int, int]:
+def work(trial: Measurement) -> tuple[int, int, int]:
     """A trial's FLOPs, the numbers that it must move, and the numbers that it holds at once."""
     case = trial.case
-    if trial.timed is Pass.FORWARD:
+    if trial.timed is TimedPass.FORWARD:
         return case.flops, case.elements, case.elements
     # Each tensor has a gradient of its own size, and a convolution reads its operands again.
     read_again = prod(case.input_shape) + case.weights if case.operator.has_weights else 0

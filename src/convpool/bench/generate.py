@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
-from convpool.bench.cases import Case, Operator, Pair
+from convpool.bench.cases import Case, Pair, TimedOperator
 from convpool.bench.families import Family
 
 BATCHES = (1, 2, 3, 4, 8, 12, 16, 32, 50, 64, 100, 128, 256)
@@ -78,7 +78,7 @@ def _convolution(
     same = (kernel[0] - 1) // 2 * dilation, (kernel[1] - 1) // 2 * dilation
     padding = same if random.random() < 0.8 else (0, 0)
     window = kernel, (stride, stride), padding, (dilation, dilation)
-    return Case(Operator.CONV, (1, channels[0], *plane), channels[1], *window, groups)
+    return Case(TimedOperator.CONV, (1, channels[0], *plane), channels[1], *window, groups)
 
 
 def _square(random: Random, *sizes: int) -> Pair:
@@ -144,7 +144,10 @@ def _dense(random: Random) -> Case:
 def _pool(random: Random) -> Case:
     common = ((2, 2, 0),) * 3 + ((3, 2, 1), (3, 2, 1), (3, 2, 0), (3, 1, 1))
     kernel, stride, padding = random.choice((*common, (3, 3, 0), (4, 4, 0), (5, 1, 2), (9, 1, 4)))
-    operator, channels = random.choice((Operator.MAX, Operator.AVG)), _any_channels(random)
+    operator, channels = (
+        random.choice((TimedOperator.MAX, TimedOperator.AVG)),
+        _any_channels(random),
+    )
     window = (kernel, kernel), (stride, stride), (padding, padding)
     return Case(operator, (1, channels, *_plane(random)), channels, *window)
 
@@ -160,11 +163,13 @@ def _transposed(random: Random) -> Case:
     if random.random() < 0.2:  # a decoder's last layer
         out_channels = random.choice(FEW_CHANNELS)
     window = (kernel, kernel), (stride, stride), (padding, padding)
-    return Case(Operator.TRANSPOSED, (1, in_channels, *_plane(random)), out_channels, *window)
+    return Case(TimedOperator.TRANSPOSED, (1, in_channels, *_plane(random)), out_channels, *window)
 
 
 def _adaptive(random: Random) -> Case:
-    operator = random.choice((Operator.ADAPTIVE_AVG, Operator.ADAPTIVE_AVG, Operator.ADAPTIVE_MAX))
+    operator = random.choice(
+        (TimedOperator.ADAPTIVE_AVG, TimedOperator.ADAPTIVE_AVG, TimedOperator.ADAPTIVE_MAX)
+    )
     channels, size = _any_channels(random), _square(random, 1, 1, 1, 2, 3, 4, 6, 7)
     return Case(operator, (1, channels, *_plane(random)), channels, size)
 

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 import convpool
 from convpool.bench.cases import Shape
-from convpool.bench.families import Device, Layout, Pass, Precision
+from convpool.bench.families import Device, Layout, Precision, TimedPass
 from convpool.bench.floor import floor_seconds
-from convpool.bench.results import Failure, Result, Timing, Trial
+from convpool.bench.results import Failure, Measurement, Result, Timing
 from convpool.bench.timing import interleave, timer_for
 
 # Relative to a result's largest value. Rounding stays well below; a misplaced tap is far above.
@@ -45,7 +45,7 @@ class Data:
         return Data([widen(operand) for operand in self.operands], upstream)
 
 
-def random_data(trial: Trial) -> Data:
+def random_data(trial: Measurement) -> Data:
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: Shape) -> Tensor:
@@ -58,17 +58,17 @@ def random_data(trial: Trial) -> Data:
     shapes = [case.input_shape]
     if case.operator.has_weights:
         shapes += [case.weight_shape, (case.out_channels,)]
-    backward = trial.timed is Pass.BACKWARD
+    backward = trial.timed is TimedPass.BACKWARD
     operands = [draw(shape).requires_grad_(backward) for shape in shapes]
     return Data(operands, draw(case.output_shape) if backward else None)
 
 
-def _options(library: ModuleType, trial: Trial) -> dict[str, Any]:
+def _options(library: ModuleType, trial: Measurement) -> dict[str, Any]:
     on_triton = library is convpool and trial.device is Device.CUDA
     return trial.case.options | ({"algorithm": "triton"} if on_triton else {})
 
 
-def contender(library: ModuleType, trial: Trial, data: Data) -> Callable[[], Outputs]:
+def contender(library: ModuleType, trial: Measurement, data: Data) -> Callable[[], Outputs]:
     """The work to be timed: a call of the public function, then any gradients."""
     forward = partial(
         getattr(library, trial.case.operator), *data.operands, **_options(library, trial)
@@ -99,7 +99,7 @@ def relative_error(actual: Outputs, expected: Outputs) -> float:
     return errors.nan_to_num(nan=float("inf"), posinf=float("inf")).max().item()
 
 
-def measure(trial: Trial, seconds: float, library: ModuleType = convpool) -> Result:
+def measure(trial: Measurement, seconds: float, library: ModuleType = convpool) -> Result:
     """Check `library` against PyTorch, and time both for about `seconds` if it is right."""
     data, tolerance = random_data(trial), TOLERANCE[trial.precision]
     if trial.device is Device.CUDA:
@@ -122,6 +122,6 @@ def measure(trial: Trial, seconds: float, library: ModuleType = convpool) -> Res
     return Timing(trial, median(our_times), median(peer_times), floor, error, len(our_times))
 
 
-def run_peer_alone(trial: Trial, seconds: float) -> None:
+def run_peer_alone(trial: Measurement, seconds: float) -> None:
     """Repeat a trial without us, to learn whether a crash was PyTorch's."""
     interleave([contender(functional, trial, random_data(trial))], seconds)

@@ -17,7 +17,7 @@ from convpool.bench.runtimes import switch_off_telemetry
 
 
 @dataclass(frozen=True)
-class Network:
+class PublishedModel:
     build: Callable[[], nn.Module]
     package: str = ""  # what `build` imports
     side: int | None = None  # of its images, if it takes only one size
@@ -35,7 +35,7 @@ def imported(package: str) -> Any:
         raise ValueError(f"{package} does not import {beside}: {one_line(error)}") from None
 
 
-def find(name: str) -> Network:
+def find(name: str) -> PublishedModel:
     """The network called `package/model`. A plain name is torchvision's, or else timm's."""
     package, _, model = name.rpartition("/")
     if package and package not in PACKAGES:
@@ -57,9 +57,9 @@ def find(name: str) -> Network:
 TORCHVISION_SIDES = {"inception_v3": 299, "maxvit_": 224, "ssd300_": 300, "vit_": 224}
 
 
-def from_torchvision(name: str) -> Network:
+def from_torchvision(name: str) -> PublishedModel:
     sides = (side for start, side in TORCHVISION_SIDES.items() if name.startswith(start))
-    return Network(partial(_build_torchvision, name), "torchvision", next(sides, None))
+    return PublishedModel(partial(_build_torchvision, name), "torchvision", next(sides, None))
 
 
 def _torchvision_models() -> list[str]:
@@ -108,15 +108,15 @@ TIMM_FAMILIES = [
 MOST_PARAMETERS, MOST_FLOPS = 50e6, 16e9
 
 
-def from_timm(name: str, side: int | None = None) -> Network:
-    return Network(partial(_build_timm, name), "timm", side)
+def from_timm(name: str, side: int | None = None) -> PublishedModel:
+    return PublishedModel(partial(_build_timm, name), "timm", side)
 
 
 def _build_timm(name: str) -> nn.Module:
     return imported("timm").create_model(name)
 
 
-def _timm_network(name: str) -> Network:
+def _timm_network(name: str) -> PublishedModel:
     config = imported("timm").models.get_pretrained_cfg(name)
     return from_timm(name, config.input_size[-1] if config and config.fixed_input_size else None)
 
@@ -164,12 +164,12 @@ TRANSFORMERS_TASKS = {
 }
 
 
-def from_transformers(model_type: str, **options: Any) -> Network:
+def from_transformers(model_type: str, **options: Any) -> PublishedModel:
     """The model of that type's default configuration, but for `options`."""
     config = imported("transformers").AutoConfig.for_model(model_type, **options)
     side = getattr(config, "image_size", None) if hasattr(config, "num_attention_heads") else None
     build = partial(_build_transformers, config)
-    return Network(build, "transformers", side if isinstance(side, int) else None)
+    return PublishedModel(build, "transformers", side if isinstance(side, int) else None)
 
 
 def _transformers_loaders() -> dict[str, str]:
@@ -194,10 +194,12 @@ def _build_diffusion_unet() -> nn.Module:
     )
 
 
-DIFFUSION_UNET = Network(_build_diffusion_unet, "diffusers", other_inputs=(torch.tensor([500]),))
+DIFFUSION_UNET = PublishedModel(
+    _build_diffusion_unet, "diffusers", other_inputs=(torch.tensor([500]),)
+)
 
 # How to list each package's models, and how to get one.
-PACKAGES: dict[str, tuple[Callable[[], list[str]], Callable[[str], Network]]] = {
+PACKAGES: dict[str, tuple[Callable[[], list[str]], Callable[[str], PublishedModel]]] = {
     "torchvision": (_torchvision_models, from_torchvision),
     "timm": (lambda: imported("timm").list_models(), _timm_network),
     "transformers": (lambda: list(_transformers_loaders()), from_transformers),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from convpool.bench.families import LOWEST_RATIO, Precision
-from convpool.bench.results import Failure, Result, Summary, Trial, summarise
+from convpool.bench.results import Failure, FamilySummary, Measurement, Result, summarise
 
 MALLOC_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 ISA_SETTINGS = ("CONVPOOL_ISA", "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")
@@ -64,7 +64,7 @@ def row(result: Result) -> str:
     return ROW.format(*names, *times, *marks, trial.case)
 
 
-def summary_row(summary: Summary) -> str:
+def summary_row(summary: FamilySummary) -> str:
     target = ["-", ""]
     if summary.target is not None:
         target = [f"{summary.target:g}x", "met" if summary.mean >= summary.target else "missed"]
@@ -88,7 +88,7 @@ def as_data(run: dict[str, Any], results: list[Result]) -> dict[str, Any]:
     }
 
 
-def _trial_data(trial: Trial) -> dict[str, Any]:
+def _trial_data(trial: Measurement) -> dict[str, Any]:
     case = trial.case
     names = {"family": case.family, "case": case.name, "shape": str(case)}
     return names | {"layout": trial.layout, "pass": trial.timed}
@@ -108,7 +108,7 @@ def _result_data(result: Result) -> dict[str, Any]:
     }
 
 
-def _summary_data(summary: Summary) -> dict[str, Any]:
+def _summary_data(summary: FamilySummary) -> dict[str, Any]:
     return {
         "family": summary.family,
         "pass": summary.timed,

@@ -11,19 +11,19 @@ from convpool.bench.families import (
     SHORTEST_SECONDS,
     Device,
     Layout,
-    Pass,
     Precision,
+    TimedPass,
     target,
 )
 
 
 @dataclass(frozen=True)
-class Trial:
+class Measurement:
     """One case in one layout, pass and precision."""
 
     case: Case
     layout: Layout = Layout.CONTIGUOUS
-    timed: Pass = Pass.FORWARD
+    timed: TimedPass = TimedPass.FORWARD
     precision: Precision = Precision.FLOAT32
     device: Device = Device.CPU
 
@@ -32,7 +32,7 @@ class Trial:
 class Timing:
     """A trial whose values were right. Times are in seconds."""
 
-    trial: Trial
+    trial: Measurement
     ours: float
     peer: float
     floor: float
@@ -56,7 +56,7 @@ class Timing:
 class Failure:
     """A trial with no time to report: wrong values, an exception or a crash."""
 
-    trial: Trial
+    trial: Measurement
     reason: str
     is_ours: bool = True
 
@@ -65,11 +65,11 @@ Result = Timing | Failure
 
 
 @dataclass(frozen=True)
-class Summary:
+class FamilySummary:
     """The timings of one family in one pass."""
 
     family: str
-    timed: Pass
+    timed: TimedPass
     timings: list[Timing]
 
     @property
@@ -90,12 +90,12 @@ class Summary:
         return sum(timing.is_slow for timing in self.timings)
 
 
-def summarise(results: list[Result]) -> list[Summary]:
+def summarise(results: list[Result]) -> list[FamilySummary]:
     groups = defaultdict(list)
     for result in results:
         if isinstance(result, Timing):
             groups[result.trial.case.family, result.trial.timed].append(result)
-    return [Summary(family, timed, timings) for (family, timed), timings in groups.items()]
+    return [FamilySummary(family, timed, timings) for (family, timed), timings in groups.items()]
 
 
 def one_line(error: BaseException) -> str:

@@ -21,7 +21,7 @@ from convpool.bench.measure import measure, run_peer_alone
 from convpool.bench.measure_network import measure_network
 from convpool.bench.memory import peak_bytes
 from convpool.bench.outcomes import Outcome
-from convpool.bench.results import Failure, Result, Trial, one_line
+from convpool.bench.results import Failure, Measurement, Result, one_line
 from convpool.bench.sides import SIDES
 from convpool.bench.timing import warm_threads
 from convpool.bench.workloads import Work, Workload
@@ -29,7 +29,7 @@ from convpool.bench.workloads import Work, Workload
 SPAWN = get_context("spawn")  # a plain fork would inherit a thread pool whose threads are gone
 
 
-def run_trials(trials: Iterable[Trial], seconds: float, threads: int) -> Iterator[Result]:
+def run_trials(trials: Iterable[Measurement], seconds: float, threads: int) -> Iterator[Result]:
     """Each trial's result, as soon as it is known."""
     worker = _worker(threads)
     try:
@@ -92,14 +92,14 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _attempt(trial: Trial, seconds: float) -> Result:
+def _attempt(trial: Measurement, seconds: float) -> Result:
     try:
         return measure(trial, seconds)
     except Exception as error:  # one bad trial should not cost the rest of the run
         return Failure(trial, one_line(error))
 
 
-def _blame(trial: Trial, seconds: float, threads: int) -> Failure:
+def _blame(trial: Measurement, seconds: float, threads: int) -> Failure:
     """A crash counts as ours unless PyTorch also crashes alone."""
     with _worker(threads) as worker:
         outcome = worker.submit(run_peer_alone, trial, seconds).exception()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from convpool.bench import networks, published
 from convpool.bench.cases import Shape
-from convpool.bench.published import Network, from_timm, from_torchvision
+from convpool.bench.published import PublishedModel, from_timm, from_torchvision
 from convpool.bench.steps import AdversarialStep, TrainingStep
 from convpool.bench.weights import scatter_constants
 
@@ -26,7 +26,7 @@ class Work(StrEnum):
 class Workload:
     name: str
     work: Work
-    network: Network
+    network: PublishedModel
     input_shape: Shape
     target: float  # the fastest peer's time over ours
     mean_target: float | None = None  # if it counts towards a mean over networks
@@ -49,7 +49,7 @@ WORKS = {
 }
 
 
-def of_network(name: str, network: Network) -> list[Workload]:
+def of_network(name: str, network: PublishedModel) -> list[Workload]:
     cases = []
     for work, (batch, usual_side, target, mean_target) in WORKS.items():
         shape = batch, 3, network.side or usual_side, network.side or usual_side
@@ -66,11 +66,14 @@ def of_name(name: str) -> list[Workload]:
 
 
 def _small(name: str, build: Callable[[], nn.Module], shape: Shape) -> Workload:
-    return Workload(f"{name}-step", Work.STEP, Network(build), shape, 3)
+    return Workload(f"{name}-step", Work.STEP, PublishedModel(build), shape, 3)
 
 
 _command = partial(
-    Workload, work=Work.COMMAND, network=Network(networks.lenet), input_shape=(256, 1, 28, 28)
+    Workload,
+    work=Work.COMMAND,
+    network=PublishedModel(networks.lenet),
+    input_shape=(256, 1, 28, 28),
 )
 _generative = partial(Workload, work=Work.STEP, target=1.8)
 
@@ -86,7 +89,7 @@ TWELVE = {
     "squeezenet1_1": from_torchvision("squeezenet1_1"),
     "convnext_tiny": from_torchvision("convnext_tiny"),
     "cspdarknet53": from_timm("cspdarknet53"),
-    "unet": Network(networks.UNet),
+    "unet": PublishedModel(networks.UNet),
 }
 STANDARD = [case for name, network in TWELVE.items() for case in of_network(name, network)]
 LISTED = [
@@ -98,7 +101,7 @@ LISTED = [
     _small("batch-norm", networks.batch_norm_net, (100, 1, 28, 28)),
     _generative(
         "dcgan-step",
-        network=Network(networks.dcgan),
+        network=PublishedModel(networks.dcgan),
         input_shape=(32, 3, 64, 64),
         step=AdversarialStep,
     ),

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from convpool.capture import obstacles
 from convpool.capture.lowering import Part
-from convpool.capture.runner import Piece, Runner
+from convpool.capture.runner import Neighbours, Runner
 from convpool.capture.twins import Twin, is_layer, our_layer
 from convpool.printing import printable
 
@@ -51,7 +51,7 @@ def contents(module: Module, runner: Runner | None, path: str, show: ShowPart) -
         return
     if is_layer(module):
         return
-    pieces = [piece for piece in (way.pieces if way else ()) if isinstance(piece, Piece)]
+    pieces = [piece for piece in (way.pieces if way else ()) if isinstance(piece, Neighbours)]
     within = {name: piece for piece in pieces for name in piece.layers._modules}
     for name, child in module._modules.items():
         if piece := within.get(name):

@@ -33,10 +33,10 @@ class Way(NamedTuple):
     run: Forward
     capture: Capture | None = None
     reason: str = ""  # why the module is not captured
-    pieces: tuple["Module | Piece", ...] = ()  # what a Sequential is cut into
+    pieces: tuple["Module | Neighbours", ...] = ()  # what a Sequential is cut into
 
 
-class Piece(NamedTuple):
+class Neighbours(NamedTuple):
     """Neighbours in a Sequential, captured together."""
 
     layers: nn.Sequential
@@ -56,7 +56,7 @@ class Runner:
         self.twins: dict[bool, Any] = {}  # the user's, and the one that a forward is given
         self.refusals: dict[Hashable, Refusal] = {}
         self._ways: list[Way] = []  # with captures, the latest to be used first
-        self._pieces: dict[tuple[str, ...], Piece] = {}
+        self._pieces: dict[tuple[str, ...], Neighbours] = {}
         self._sizes: dict[str, Any] = {}
         self._credit = MOST_CAPTURES * _PRICE
 
@@ -160,7 +160,7 @@ class Runner:
     def _run_twin(self, module: Module, args: Arguments, kwargs: Keywords) -> Any:
         return twin(module, self, inner=True)._own_forward(*args, **kwargs)
 
-    def _cut(self, sequence: Any) -> list["Module | Piece"]:
+    def _cut(self, sequence: Any) -> list["Module | Neighbours"]:
         """Cut at the layers that have hooks or, if none has, at those that are the user's own."""
         layers = sequence._modules
         apart = {name for name, layer in layers.items() if _holds_hook(layer)}
@@ -174,13 +174,13 @@ class Runner:
                 pieces.append(self._piece({name: layers[name] for name in names}))
         return pieces
 
-    def _piece(self, layers: dict[str, Any]) -> Piece:
+    def _piece(self, layers: dict[str, Any]) -> Neighbours:
         piece = self._pieces.get(tuple(layers))
         if piece is None or piece.layers._modules != layers:
             sequence = nn.Sequential()
             sequence._modules.update(layers)
             runner = piece.runner if piece else Runner(self.capturer)
-            piece = self._pieces[tuple(layers)] = Piece(sequence, runner)
+            piece = self._pieces[tuple(layers)] = Neighbours(sequence, runner)
         return piece
 
 

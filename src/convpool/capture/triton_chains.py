@@ -18,7 +18,7 @@ from convpool.gpu.families import Activation
 from convpool.network.graph import Node, Unsupported
 from convpool.network.kinds import activations
 from convpool.network.kinds.convolution import Convolve
-from convpool.network.kinds.pooling import Pool
+from convpool.network.kinds.pooling import PoolWindows
 from convpool.ops.on_gpu import TRITON
 from convpool.ops.triton_block import Layers, run_block
 
@@ -93,7 +93,7 @@ def _layers(nodes: Sequence[fx.Node], shapes: Sequence[Sequence[int]]) -> Layers
     conv, last = made[0], made[-1]
     if not isinstance(conv.kind, Convolve) or list(conv.operands) != stretch.importer.inputs:
         return None
-    pool = last.kind.pool if isinstance(last.kind, Pool) else None
+    pool = last.kind.pool if isinstance(last.kind, PoolWindows) else None
     activation = _activation(conv, last.operands[0] if pool else last)
     return activation and (conv.kind.conv, activation, pool)
 

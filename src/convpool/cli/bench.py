@@ -13,12 +13,12 @@ from rich.progress import track
 
 from convpool.bench import filters as filter_bench
 from convpool.bench import network_report, report
-from convpool.bench.cases import Operator
+from convpool.bench.cases import TimedOperator
 from convpool.bench.choose import custom_case, family_cases, named, network_cases
-from convpool.bench.families import CUDA_FAMILIES, Device, Family, Layout, Pass, Precision
+from convpool.bench.families import CUDA_FAMILIES, Device, Family, Layout, Precision, TimedPass
 from convpool.bench.memory import check_memory_is_measurable
 from convpool.bench.published import imported
-from convpool.bench.results import Failure, Result, Trial, summarise
+from convpool.bench.results import Failure, Measurement, Result, summarise
 from convpool.bench.runner import run_trials, run_workloads
 from convpool.bench.workloads import CUDA_WORKLOADS, Work, Workload
 from convpool.gpu.families import has_triton
@@ -63,7 +63,7 @@ def bench(
         bool, typer.Option("--filters", help="Time filter2d beside OpenCV; --case picks some.")
     ] = False,
     shape: Annotated[str | None, _shape("The input, such as 8x64x56x56.")] = None,
-    operator: Annotated[Operator | None, _shape("conv2d unless given.")] = None,
+    operator: Annotated[TimedOperator | None, _shape("conv2d unless given.")] = None,
     out_channels: Annotated[int | None, _shape("The input's unless given.", min=1)] = None,
     kernel: Annotated[
         str | None, _shape("3 unless given; or 1x7. For adaptive pooling, the output's size.")
@@ -74,7 +74,7 @@ def bench(
     groups: Annotated[int | None, _shape("1 unless given.", min=1)] = None,
     layout: Annotated[Layout | None, typer.Option(help="Only this layout.")] = None,
     timed: Annotated[
-        Pass | None, typer.Option("--pass", help="Only this pass; backward includes forward.")
+        TimedPass | None, typer.Option("--pass", help="Only this pass; backward includes forward.")
     ] = None,
     dtype: Annotated[Precision, typer.Option(help="The tensors' type.")] = Precision.FLOAT32,
     device: Annotated[
@@ -142,8 +142,8 @@ def bench(
 
         check_figure_path(chart)
 
-    choices = product(cases, [layout] if layout else Layout, [timed] if timed else Pass)
-    trials = [Trial(*choice, dtype, device) for choice in choices]
+    choices = product(cases, [layout] if layout else Layout, [timed] if timed else TimedPass)
+    trials = [Measurement(*choice, dtype, device) for choice in choices]
     run = report.conditions(dtype, threads, device)
     pending = run_trials(trials, seconds, threads)
     results = _print_json(run, pending, len(trials)) if as_json else _print_table(run, pending)

@@ -16,7 +16,7 @@ from convpool.images.filtering import BORDERS, DTYPES
 from convpool.images.kernels import NAMES, make_chain
 
 if TYPE_CHECKING:
-    from convpool.images.job import Job
+    from convpool.images.job import FilterJob
 
 
 def filter_images(
@@ -63,7 +63,7 @@ def filter_images(
     """Find edges in images, or blur, sharpen or otherwise filter them."""
     # Late, because only this command needs the decoders.
     from convpool.images.effects import chain
-    from convpool.images.job import Job, PageStep
+    from convpool.images.job import FilterJob, PageStep
     from convpool.images.kernel_text import read_kernel
     from convpool.images.preparing import Resize, to_grey
 
@@ -81,7 +81,7 @@ def filter_images(
     preparations: list[PageStep] = [to_grey] if grey else []
     preparations += [Resize.parse(resize)] if resize else []
     caption = ", ".join(each if isinstance(each, str) else "result" for each in given).capitalize()
-    job = Job(preparations, [*effects], keep_location, compare, caption)
+    job = FilterJob(preparations, [*effects], keep_location, compare, caption)
 
     target = Path(os.path.expanduser(output))
     many = (
@@ -131,7 +131,7 @@ def _check_figure(figure: Path, pairs: dict[Path, Path]) -> None:
     check_figure_path(figure)
 
 
-def _filter_many(job: "Job", pairs: dict[Path, Path]) -> None:
+def _filter_many(job: "FilterJob", pairs: dict[Path, Path]) -> None:
     console, failed = Console(stderr=True), 0
     outcomes = track(
         job.run_all(pairs),

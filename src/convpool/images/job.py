@@ -16,7 +16,7 @@ PageStep = Callable[[list[Page]], list[Page]]
 
 
 @dataclass(frozen=True)
-class Job:
+class FilterJob:
     preparations: list[PageStep]  # a figure shows the input after these
     effects: list[PageStep]
     keep_location: bool = False

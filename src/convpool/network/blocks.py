@@ -15,7 +15,7 @@ from convpool.network.expressions import Map
 from convpool.network.graph import FLOAT, Dims, Node, in_order, rewrite
 from convpool.network.kinds.convolution import Convolve
 from convpool.network.kinds.joining import Join, pad
-from convpool.network.kinds.pooling import Pool
+from convpool.network.kinds.pooling import PoolWindows
 from convpool.network.kinds.views import everything, reshape, slice_along
 from convpool.network.layer import BATCH, channels_last
 from convpool.simd import recorder
@@ -86,7 +86,11 @@ def _chains(outputs: Sequence[Node]) -> list[list[Node]]:
 
 
 def _is_thin(node: Node) -> bool:
-    if node.rank != 4 or node.dtype != FLOAT or not isinstance(node.kind, Convolve | Pool | Map):
+    if (
+        node.rank != 4
+        or node.dtype != FLOAT
+        or not isinstance(node.kind, Convolve | PoolWindows | Map)
+    ):
         return False
     machine = recorder().machine
     cells = max(x.size // x.shape[BATCH] for x in (node, node.operands[0]))

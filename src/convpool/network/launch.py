@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from convpool.internals import is_watched, unwatched_apply
 from convpool.network.graph import Node
-from convpool.network.plan import Network, Plan
+from convpool.network.plan import Network, NetworkPlan
 from convpool.network.reference import interpret
 from convpool.ops.autograd import Remembered, differentiate
 from convpool.ops.launch import Launcher, Layouts, bind, describe, examples, layouts_of
@@ -56,7 +56,7 @@ class Runnable:
         prepared: dict[Hashable, Any],
         memos: Memos,
     ) -> None:
-        plan = Plan(network, learning, prepared)
+        plan = NetworkPlan(network, learning, prepared)
         self.description, self.nbytes = plan.forward.description, plan.forward.nbytes
         self.learns = any(plan.learns)
         if self.learns:  # otherwise the graph can go

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from convpool.geometry import Axis
 from convpool.network.expressions import ADD, DIVIDE, MULTIPLY, SUBTRACT, multiply_add
 from convpool.network.graph import FLOAT, Kind, Node, in_order, readers_of, rewrite
 from convpool.network.kinds.activations import between, relu
-from convpool.network.kinds.convolution import ImageLayer, Spread
+from convpool.network.kinds.convolution import Convolve, ImageLayer, Spread
 from convpool.network.kinds.leaves import Constant, Input, number
-from convpool.network.kinds.pooling import Pool
+from convpool.network.kinds.pooling import PoolWindows
 from convpool.network.kinds.views import along, expand, reshape
 from convpool.network.layer import CHANNELS
 from convpool.network.reference import interpret
@@ -22,7 +23,7 @@ def pool_before_activating(outputs: Sequence[Node]) -> list[Node]:
     readers = readers_of(in_order(outputs))
 
     def rule(old: Node, new: Node) -> Node:
-        if not isinstance(new.kind, Pool) or new.kind.pool.mode != "max":
+        if not isinstance(new.kind, PoolWindows) or new.kind.pool.mode != "max":
             return new
         (x,), axes = new.operands, (new.kind.pool.height, new.kind.pool.width)
         # Other functions, or a window of nothing but padding, would change which cell wins.
@@ -32,6 +33,36 @@ def pool_before_activating(outputs: Sequence[Node]) -> list[Node]:
         if x.kind in (relu, between) and is_real and len(readers[old.operands[0]]) == 1:
             return x.kind(new.kind(x.operands[0]), *x.operands[1:])
         return new
+
+    return rewrite(outputs, rule)
+
+
+def average_before_mixing(outputs: Sequence[Node]) -> list[Node]:
+    """An average and a 1×1 convolution commute, and the average leaves fewer pixels to convolve."""
+    readers = readers_of(in_order(outputs))
+
+    def rule(old: Node, new: Node) -> Node:
+        if not isinstance(new.kind, PoolWindows):
+            return new
+        pool, (layer,) = new.kind.pool, new.operands
+        if not (
+            isinstance(layer.kind, Convolve) and layer.kind.is_pointwise and pool.mode == "avg"
+        ):
+            return new
+        # Padding or another divisor would scale the bias.
+        sides = pool.height, pool.width
+        is_mean = not pool.divisor and all(
+            isinstance(a, Axis) and a.low == a.high == 0 for a in sides
+        )
+        is_shared = len(readers[old.operands[0]]) > 1 or old.operands[0] in outputs
+        if not is_mean or is_shared or new.size * 2 > layer.size:
+            return new
+        x, *weights = layer.operands
+        smaller = replace(
+            layer.kind.conv, height=Axis(new.shape[2], 1), width=Axis(new.shape[3], 1)
+        )
+        x = PoolWindows(replace(pool, channels=x.shape[CHANNELS]))(x)
+        return replace(layer.kind, conv=smaller)(x, *weights)
 
     return rewrite(outputs, rule)
 

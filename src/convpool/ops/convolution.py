@@ -15,7 +15,7 @@ from torch import Tensor
 from convpool.geometry import Axis, Convolution
 from convpool.ops.autograd import apply
 from convpool.ops.on_gpu import planners
-from convpool.ops.passes import Kernel, Pass, Tensors, empty, fold, unfold
+from convpool.ops.passes import Compiled, Pass, Tensors, empty, fold, unfold
 from convpool.ops.registry import registered
 
 
@@ -118,7 +118,7 @@ class Forward(_ImagePass):
     def empty_outputs(self, like: Tensor) -> Tensors:
         return (empty(like, self.conv.output_shape, self.channels_last),)
 
-    def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
+    def kernel(self, inputs: Tensors, outputs: Tensors) -> Compiled:
         return _kernel(planners(self.algorithm).plan_conv, self, inputs, outputs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
@@ -147,7 +147,7 @@ class InputGrad(_ImagePass):
     def empty_outputs(self, like: Tensor) -> Tensors:
         return (empty(like, self.conv.input_shape, self.channels_last),)
 
-    def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
+    def kernel(self, inputs: Tensors, outputs: Tensors) -> Compiled:
         return _kernel(planners(self.algorithm).plan_conv_input_grad, self, inputs, outputs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
@@ -175,7 +175,7 @@ class WeightGrad(ConvPass):
         db = like.new_empty(self.conv.out_channels) if self.with_bias else None
         return empty(like, self.conv.weight_shape, self.weight_channels_last), db
 
-    def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
+    def kernel(self, inputs: Tensors, outputs: Tensors) -> Compiled:
         return _kernel(planners(self.algorithm).plan_conv_weight_grad, self, inputs, outputs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
@@ -200,10 +200,10 @@ class WeightGrad(ConvPass):
         return [unfold(output, count, 0) for output in apply(self._side_by_side(count), x, dy)]
 
 
-def _kernel(planner: Any, step: ConvPass, inputs: Tensors, outputs: Tensors) -> Kernel:
+def _kernel(planner: Any, step: ConvPass, inputs: Tensors, outputs: Tensors) -> Compiled:
     check_dtypes(inputs)
     program = planner(step.conv, *inputs, *outputs, algorithm=step.algorithm)
-    return Kernel(program, program.description, outputs)
+    return Compiled(program, program.description, outputs)
 
 
 def check_dtypes(tensors: Tensors) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 Tensors = Sequence[Any]
 
 
-class Kernel(NamedTuple):
+class Compiled(NamedTuple):
     """Compiled code, to be called with the addresses of a pass's inputs and then its outputs.
 
     A Triton kernel takes the tensors themselves.
@@ -48,7 +48,7 @@ class Pass(ABC):
         """Uninitialised outputs on the device of `like`."""
 
     @abstractmethod
-    def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
+    def kernel(self, inputs: Tensors, outputs: Tensors) -> Compiled:
         """The compiled code for tensors laid out like these meta tensors."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from convpool.internals import is_watched
 from convpool.ops.autograd import apply
 from convpool.ops.launch import layouts_of
 from convpool.ops.on_gpu import planners
-from convpool.ops.passes import Kernel, Pass, Tensors, empty, fold, unfold
+from convpool.ops.passes import Compiled, Pass, Tensors, empty, fold, unfold
 from convpool.ops.registry import registered
 
 
@@ -107,12 +107,12 @@ class Pool(PoolPass):
             return y, None
         return y, empty(like, self.pool.output_shape, self.channels_last, torch.int64)
 
-    def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
+    def kernel(self, inputs: Tensors, outputs: Tensors) -> Compiled:
         (x,), (y, kept) = inputs, outputs
         program = planners(self.algorithm).plan_pool(self.pool, x, y, self.channels_last, self.keep)
         if self.keep == "choices":
             kept = x.new_empty(program.kept_bytes, dtype=torch.uint8)
-        return Kernel(program, program.description, (y, kept))
+        return Compiled(program, program.description, (y, kept))
 
     def saved(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         return None if self._is_mean else inputs[0], outputs[1] if self.keep else None
@@ -150,14 +150,14 @@ class PoolGrad(PoolPass):
     def empty_outputs(self, like: Tensor) -> Tensors:
         return (empty(like, self.pool.input_shape, self.channels_last),)
 
-    def kernel(self, inputs: Tensors, outputs: Tensors) -> Kernel:
+    def kernel(self, inputs: Tensors, outputs: Tensors) -> Compiled:
         (dy, kept), (dx,) = inputs, outputs
         program = planners(self.algorithm).plan_pool_grad(
             self.pool, dy, dx, self.channels_last, self.keep
         )
         if self.keep and not self._is_record(kept, program.kept_bytes):
             raise RuntimeError(f"{kept} is not what the forward pass of {self.pool} kept")
-        return Kernel(lambda dy, kept, dx: program(dy, dx, kept), program.description, outputs)
+        return Compiled(lambda dy, kept, dx: program(dy, dx, kept), program.description, outputs)
 
     def _is_record(self, kept: Tensor | None, size: int) -> bool:
         """The planner takes the record on trust, and the kernel reads `size` bytes of it."""

@@ -11,7 +11,7 @@ from convpool.simd.arrays import Array
 from convpool.simd.compiler import Code
 from convpool.simd.machine import Machine
 from convpool.simd.recorder import recorder
-from convpool.simd.tape import Step
+from convpool.simd.tape import Call
 from convpool.simd.values import INT, Value
 from convpool.simd.views import View
 
@@ -34,7 +34,7 @@ class Kernel:
         self.body, self.signature, self.fixed = body, signature.split(), fixed
         self.__doc__ = body.__doc__
 
-    def step(self, *operands: View | None, **options: Hashable) -> Step:
+    def step(self, *operands: View | None, **options: Hashable) -> Call:
         """One call. The operands must agree on the size of each axis that they share."""
         views = [view for view in operands if view is not None]
         shape = common_shape(views)
@@ -52,7 +52,7 @@ class Kernel:
             forms.append((view.dtype, axes, tuple(map(self._fix, axes, strides))))
             sizes += [shape.get(axis, 1) for axis in axes] + strides
         code = _compile(self.body, tuple(forms), tuple(options.items()), recorder().machine)
-        return Step(code, views, sizes)
+        return Call(code, views, sizes)
 
     def _fix(self, axis: str, stride: int) -> int | None:
         return stride if axis in self.fixed and 0 <= stride <= LONGEST_FIXED_STRIDE else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from convpool.simd.machine import host
 from convpool.simd.runtime import ABSOLUTE, ALARM, FIRST_ARGUMENT, MOST_COUNTERS, SCRATCH, Program
-from convpool.simd.tape import Block, Stage, Step, assemble
+from convpool.simd.tape import Call, Loop, Stage, assemble
 from convpool.simd.values import INT
 from convpool.simd.views import CACHE_LINE, PRIVATE, SHARED, Buffer, Counter, Moving, View
 
@@ -23,7 +23,7 @@ class Track:
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
-        self.block = Block()
+        self.block = Loop()
         self.steps = self.block.body
         self.tasks = 0  # how many have been dealt to the workers in this stage
         self.counters_used = 1
@@ -110,12 +110,12 @@ class Recorder:
             buffer = Buffer(ABSOLUTE, aligned, length, dtype, owner=memory)
         return View(buffer, 0, dict(shape), strides)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Call) -> None:
         self.track.steps.append(step)
 
     @contextmanager
-    def block(self, skip: Step | None, repeat: Step | None = None) -> Iterator[None]:
-        track, block = self.track, Block(skip, repeat=repeat)
+    def block(self, skip: Call | None, repeat: Call | None = None) -> Iterator[None]:
+        track, block = self.track, Loop(skip, repeat=repeat)
         outer = track.block, track.steps, track.private_bytes, track.counters_used
         track.steps.append(block)
         track.block, track.steps = block, block.body
@@ -135,7 +135,7 @@ class Recorder:
         track = self.track
         if not track.alone and track.block.body:
             track.stages.append(Stage(min(self.threads, max(track.tasks, 1)), track.block))
-            track.block, track.tasks = Block(), 0
+            track.block, track.tasks = Loop(), 0
             track.steps = track.block.body
 
     @contextmanager

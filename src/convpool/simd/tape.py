@@ -1,4 +1,4 @@
-"""Recorded steps, and how they are laid out as the tape that `runtime` replays."""
+"""Recorded calls, and how they are laid out as the tape that `runtime` replays."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from convpool.simd.views import PRIVATE, SHARED, Buffer, Moving, View, round_up
 
 
 @dataclass
-class Step:
+class Call:
     code: Code
     operands: list[View]
     sizes: list[int]
 
 
 @dataclass
-class Block:
-    """Steps that run unless `skip` returns true, and again for as long as `repeat` does."""
+class Loop:
+    """Calls that run unless `skip` returns true, and again for as long as `repeat` does."""
 
-    skip: Step | None = None
-    setup: list[Step | Block] = field(default_factory=list)
-    body: list[Step | Block] = field(default_factory=list)
-    repeat: Step | None = None
+    skip: Call | None = None
+    setup: list[Call | Loop] = field(default_factory=list)
+    body: list[Call | Loop] = field(default_factory=list)
+    repeat: Call | None = None
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[Call]:
         for item in filter(None, [self.skip, *self.setup, *self.body, self.repeat]):
-            yield from item.steps() if isinstance(item, Block) else [item]
+            yield from item.steps() if isinstance(item, Loop) else [item]
 
 
 class Stage(NamedTuple):
     workers: int
-    block: Block
+    block: Loop
 
 
 def assemble(stages: list[Stage], arguments: int, workers: int, private_bytes: int) -> Program:
@@ -72,8 +72,8 @@ def _place_shared(stages: list[Stage], start: int) -> int:
     return end
 
 
-def _write(tape: list[int], item: Block | Step, needs: dict[int, object], jump: int = 0) -> None:
-    if isinstance(item, Step):
+def _write(tape: list[int], item: Loop | Call, needs: dict[int, object], jump: int = 0) -> None:
+    if isinstance(item, Call):
         for need in (item.code, *(view.buffer.owner for view in item.operands)):
             needs[id(need)] = need
         words = [word for view in item.operands for word in _locate(view, private_bytes=tape[0])]

@@ -22,13 +22,13 @@ class Labelled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Listing:
+class FolderListing:
     train: list[Labelled]
     test: list[Labelled]  # empty if the folder has no split of its own
     notes: list[str]  # what was left out
 
 
-def list_examples(folder: Path) -> Listing:
+def list_examples(folder: Path) -> FolderListing:
     """Label each image with the name of its class's folder."""
     images, strays = find_images(folder, runs.is_run)
     depth = 0
@@ -60,7 +60,7 @@ def list_examples(folder: Path) -> Listing:
         )
         if files
     ]
-    return Listing(train, test, notes)
+    return FolderListing(train, test, notes)
 
 
 def _find_split(folder: Path, images: list[Parts], depth: int) -> tuple[str | None, str | None]:

@@ -61,7 +61,7 @@ class InRegisters:
         return self.formula(x, *numbers)[self.formula.stored[0]]
 
 
-class Operands:
+class FormulaArrays:
     """The arrays of a formula's kernel. Each has planes (a) of rows (r) of vectors (v)."""
 
     def __init__(self, formula: Formula, numbers: Array, arrays: Sequence[Array]) -> None:
@@ -95,7 +95,7 @@ def _vectors(start: Value | int, stop: Any, width: int, ragged: bool) -> Iterato
 @kernel("n arv", fixed="v")
 def _along_rows(numbers: Array, *arrays: Array, formula: Formula, width: int, ragged: bool) -> None:
     """Straight through memory. All the lanes of a row belong to one sum."""
-    operands = Operands(formula, numbers, arrays)
+    operands = FormulaArrays(formula, numbers, arrays)
     planes, rows, length = operands.shape
     with loop(planes) as a, loop(rows) as r:
         if not formula.summed:
@@ -122,7 +122,7 @@ def _down_columns(
     steady: tuple[bool, ...],  # the inputs that are the same in every row
 ) -> None:
     """Each lane has sums of its own, which stay in registers for a few rows at a time."""
-    operands = Operands(formula, numbers, arrays)
+    operands = FormulaArrays(formula, numbers, arrays)
     planes, rows, length = operands.shape
     with loop(planes) as a, loop(rows, step=RUN) as first:
         for v in _vectors(0, length, width, ragged):

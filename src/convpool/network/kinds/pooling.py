@@ -67,7 +67,7 @@ def _planes(view: View) -> View:
     return image.merge("c", "n").rename("n", "c").with_axis("n")
 
 
-class Pool(PoolLayer):
+class PoolWindows(PoolLayer):
     def shape(self, x: Node) -> Dims:
         return image_shape(self.pool.output_shape, x.shape)
 
@@ -82,14 +82,14 @@ class Pool(PoolLayer):
         if not isinstance(self.pool.height, Axis):
             return None
         height, reads = self.pool.height.part(rows)
-        return Band(Pool(replace(self.pool, height=height)), reads, height.stride)
+        return Band(PoolWindows(replace(self.pool, height=height)), reads, height.stride)
 
     def record(self, results: Sequence[View], operands: Sequence[View], epilogue: Epilogue) -> str:
         return self._record(operands[0], results[0], results[1:], backward=False)
 
 
 class Unpool(PoolLayer):
-    """The gradient of `Pool`. It stands only in backward programs, which nothing looks into."""
+    """The gradient of `PoolWindows`. Only backward programs hold it."""
 
     def shape(self, dy: Node, *choices: Node) -> Dims:
         return image_shape(self.pool.input_shape, dy.shape)
@@ -98,7 +98,7 @@ class Unpool(PoolLayer):
         raise NotImplementedError("only the kernels can read a pool's choices")
 
     def gradient(self, y: Node, dy: Node, index: int) -> Node:
-        raise NotImplementedError("second derivatives come from the reference of `Pool`")
+        raise NotImplementedError("second derivatives come from the reference of `PoolWindows`")
 
     def record(self, results: Sequence[View], operands: Sequence[View], epilogue: Epilogue) -> str:
         return self._record(operands[0], results[0], operands[1:], backward=True)
@@ -110,10 +110,10 @@ def pooled(x: Node, pool: Pooling) -> Node:
         return mean(x, (2, 3), keep=True)
     rows, columns = most_taps(pool.height), most_taps(pool.width)
     if pool.mode == "avg" or rows * columns <= MOST_TAPS:
-        return Pool(pool)(x)
+        return PoolWindows(pool)(x)
     require(max(rows, columns) <= 256, "its window is over 256 cells long")
-    x = Pool(replace(pool, height=Axis(pool.height.size, 1)))(x)
-    return Pool(replace(pool, width=Axis(pool.width.outputs, 1)))(x)
+    x = PoolWindows(replace(pool, height=Axis(pool.height.size, 1)))(x)
+    return PoolWindows(replace(pool, width=Axis(pool.width.outputs, 1)))(x)
 
 
 def _is_unpadded(pool: Pooling) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convpool.teach.checking.cases import Case, Problem, Style
+from convpool.teach.checking.cases import CheckCase, Exercise, Style
 
 PARAMETERS = {
     "conv2d": ("x", "weight", "bias", "stride", "padding"),
@@ -38,7 +38,11 @@ _SPELLINGS = {
     "mode": "mode|op|kind|method|type|pool(ing)?_(type|mode)",
 }
 _SIZED = "window", "stride", "padding", "dilation"
-_PROBES = Case((4, 4), (2, 2)), Case((3, 3), (3, 3)), Case((5, 5), (1, 1), has_bias=True)
+_PROBES = (
+    CheckCase((4, 4), (2, 2)),
+    CheckCase((3, 3), (3, 3)),
+    CheckCase((5, 5), (1, 1), has_bias=True),
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Caller:
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def arguments(self, case: Case, problem: Problem) -> dict[str, Any]:
+    def arguments(self, case: CheckCase, problem: Exercise) -> dict[str, Any]:
         """Fresh arguments by role, in the function's own style."""
         style, values = self.style, dict(vars(problem))
         for role in _SIZED:
@@ -85,7 +89,7 @@ class Caller:
         result = self.function(*by_place, **by_name)
         return result[0] if isinstance(result, tuple) and result else result  # (output, cache)
 
-    def _convert(self, value: Any, case: Case) -> Any:
+    def _convert(self, value: Any, case: CheckCase) -> Any:
         if not isinstance(value, Tensor):
             return value
         if self.style.library == "tensors":
@@ -164,7 +168,7 @@ def _styles(op: str, roles: frozenset[str]) -> Iterator[Style]:
 _ACCEPTED = 3, 0
 
 
-def _probe(caller: Caller, case: Case) -> Any:
+def _probe(caller: Caller, case: CheckCase) -> Any:
     """The function's result, or the exception that it raises."""
     case = case.suited_to(caller.style)
     try:
@@ -173,12 +177,12 @@ def _probe(caller: Caller, case: Case) -> Any:
         return error
 
 
-def _shape(caller: Caller, case: Case) -> tuple[int, ...] | None:
+def _shape(caller: Caller, case: CheckCase) -> tuple[int, ...] | None:
     numbers = as_tensor(_probe(caller, case))
     return None if numbers is None else tuple(numbers.shape)
 
 
-def _welcome(caller: Caller, case: Case) -> tuple[int, int]:
+def _welcome(caller: Caller, case: CheckCase) -> tuple[int, int]:
     """How far a call gets: to a line that raises, to a result, or to one of the right kind."""
     result = _probe(caller, case)
     if isinstance(result, Exception):
@@ -193,9 +197,9 @@ def _welcome(caller: Caller, case: Case) -> tuple[int, int]:
 
 def _widen(caller: Caller) -> Caller:
     """Find what else it takes: pairs beside numbers, and the word "mean" for "avg"."""
-    style, probe = caller.style, Case((6, 6), (2, 2), (2, 2), (1, 1), (2, 2))
+    style, probe = caller.style, CheckCase((6, 6), (2, 2), (2, 2), (1, 1), (2, 2))
     if style.is_pool and "stride" not in style.roles:
-        tiles = (_shape(caller, Case((6, 6), (3, 3))) or ())[-2:] == (2, 2)
+        tiles = (_shape(caller, CheckCase((6, 6), (3, 3))) or ())[-2:] == (2, 2)
         style = replace(style, tiles=tiles)
     for role in sorted(style.ints):
         paired = replace(style, ints=style.ints - {role}, pairs=style.pairs | {role})
@@ -203,16 +207,18 @@ def _widen(caller: Caller) -> Caller:
         if _shape(trying, probe) is None:
             continue
         # numpy.pad takes a pair too, but as the cells before and after.
-        uneven = _shape(trying, Case((4, 4), (2, 2), padding=(0, 1))) or ()
+        uneven = _shape(trying, CheckCase((4, 4), (2, 2), padding=(0, 1))) or ()
         if role != "padding" or uneven[-2:] != (4, 4):
             style = replace(style, pairs=paired.pairs)
     caller = replace(caller, style=style)
     if "mode" not in style.roles:
         return caller
     # An unknown word raises, or gives zeros, or is taken for "max".
-    largest = as_tensor(_probe(caller, Case((4, 4), (2, 2), mode="max")))
+    largest = as_tensor(_probe(caller, CheckCase((4, 4), (2, 2), mode="max")))
     for word in ("avg", "mean", "average"):
-        found = as_tensor(_probe(replace(caller, average=word), Case((4, 4), (2, 2), mode="avg")))
+        found = as_tensor(
+            _probe(replace(caller, average=word), CheckCase((4, 4), (2, 2), mode="avg"))
+        )
         if found is not None and found.any() and (largest is None or not found.equal(largest)):
             return replace(caller, average=word)
     return caller

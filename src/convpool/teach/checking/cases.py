@@ -44,7 +44,7 @@ class Style:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Exercise:
     """A case's numbers, as float64 tensors of four axes. Convolution has a weight, and no mode."""
 
     x: Tensor
@@ -67,7 +67,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Case:
+class CheckCase:
     size: Pair
     window: Pair
     stride: Pair = (1, 1)
@@ -100,7 +100,7 @@ class Case:
             for n, k, p, d in axes
         )
 
-    def problem(self) -> Problem:
+    def problem(self) -> Exercise:
         draw = random.Random(0)
         shape = self.batch, self.groups * self.channels, *self.size
         count = math.prod(shape)
@@ -118,16 +118,16 @@ class Case:
             x = x / 7
             weight, bias = (t if t is None else t / 7 for t in (weight, bias))
         options = self.window, self.stride, self.padding, self.dilation, self.groups, self.mode
-        return Problem(x.view(shape), weight, bias, *options)
+        return Exercise(x.view(shape), weight, bias, *options)
 
-    def suited_to(self, style: Style) -> "Case":
+    def suited_to(self, style: Style) -> "CheckCase":
         """The nearest case that a function of this style can be given."""
         changes: dict[str, Any] = {}
         for role in ("window", "stride", "padding", "dilation"):
             if role in style.roles and role not in style.pairs:
                 changes[role] = (getattr(self, role)[0],) * 2
             elif role not in style.roles and role != "window":
-                changes[role] = getattr(Case, role)
+                changes[role] = getattr(CheckCase, role)
         if style.tiles:
             changes["stride"] = changes.get("window", self.window)
         if style.is_pool and "mode" not in style.roles:
@@ -148,7 +148,7 @@ class Case:
             has_bias=self.has_bias and "bias" in style.roles,
         )
 
-    def smaller(self) -> Iterator["Case"]:
+    def smaller(self) -> Iterator["CheckCase"]:
         """Cases that are one step simpler."""
         for name in ("batch", "channels", "kernels", "groups"):
             yield replace(self, **{name: getattr(self, name) - 1})
@@ -161,7 +161,7 @@ class Case:
                 yield replace(self, **less)
 
 
-def make_cases(style: Style) -> Iterator[list[Case]]:
+def make_cases(style: Style) -> Iterator[list[CheckCase]]:
     """Three rounds: values, then the same in float64, and then gradients."""
     cases = [replace(case, mode=mode) for case in _CASES for mode in ("max", "avg")]
     cases = [case.suited_to(style) for case in cases]
@@ -174,34 +174,34 @@ def make_cases(style: Style) -> Iterator[list[Case]]:
 
 
 _CASES = (
-    Case((3, 3), (2, 2)),
-    Case((3, 3), (3, 3)),
-    Case((2, 2), (1, 1), channels=2, kernels=2),
-    Case((4, 4), (2, 2), numbers="negative"),
-    Case((4, 4), (2, 2), stride=(2, 2), has_bias=True),
-    Case((4, 4), (3, 3), padding=(1, 1), numbers="negative"),
-    Case((3, 3), (2, 2), padding=(1, 1), has_bias=True),
-    Case((4, 4), (3, 3), channels=2, has_bias=True, numbers="mixed"),
-    Case((4, 4), (2, 2), kernels=2, has_bias=True, numbers="fractions"),
-    Case((3, 3), (2, 2), batch=2, channels=2, kernels=2, has_bias=True),
-    Case((3, 5), (2, 2)),
-    Case((6, 4), (3, 3), padding=(1, 1), numbers="fractions"),
-    Case((4, 4), (1, 2)),
-    Case((5, 5), (3, 2), numbers="mixed"),
-    Case((4, 6), (2, 3), stride=(1, 2), has_bias=True),
-    Case((7, 7), (2, 2), stride=(2, 1), numbers="negative"),
-    Case((5, 5), (2, 2), stride=(2, 2), numbers="mixed"),
-    Case((6, 6), (3, 3), stride=(2, 2), padding=(1, 1), numbers="mixed"),
-    Case((8, 7), (2, 2), stride=(3, 3)),
-    Case((4, 4), (3, 3), padding=(0, 1)),
-    Case((4, 5), (3, 3), padding=(1, 0), numbers="negative"),
-    Case((2, 2), (3, 3), padding=(1, 1)),
-    Case((3, 3), (2, 2), padding=(2, 2)),
-    Case((6, 6), (5, 5), stride=(2, 2), padding=(2, 2), numbers="negative"),
-    Case((9, 9), (4, 4), stride=(4, 4)),
-    Case((5, 6), (2, 2), dilation=(2, 1), numbers="mixed"),
-    Case((3, 3), (2, 2), channels=2, kernels=2, groups=2, has_bias=True),
-    Case(
+    CheckCase((3, 3), (2, 2)),
+    CheckCase((3, 3), (3, 3)),
+    CheckCase((2, 2), (1, 1), channels=2, kernels=2),
+    CheckCase((4, 4), (2, 2), numbers="negative"),
+    CheckCase((4, 4), (2, 2), stride=(2, 2), has_bias=True),
+    CheckCase((4, 4), (3, 3), padding=(1, 1), numbers="negative"),
+    CheckCase((3, 3), (2, 2), padding=(1, 1), has_bias=True),
+    CheckCase((4, 4), (3, 3), channels=2, has_bias=True, numbers="mixed"),
+    CheckCase((4, 4), (2, 2), kernels=2, has_bias=True, numbers="fractions"),
+    CheckCase((3, 3), (2, 2), batch=2, channels=2, kernels=2, has_bias=True),
+    CheckCase((3, 5), (2, 2)),
+    CheckCase((6, 4), (3, 3), padding=(1, 1), numbers="fractions"),
+    CheckCase((4, 4), (1, 2)),
+    CheckCase((5, 5), (3, 2), numbers="mixed"),
+    CheckCase((4, 6), (2, 3), stride=(1, 2), has_bias=True),
+    CheckCase((7, 7), (2, 2), stride=(2, 1), numbers="negative"),
+    CheckCase((5, 5), (2, 2), stride=(2, 2), numbers="mixed"),
+    CheckCase((6, 6), (3, 3), stride=(2, 2), padding=(1, 1), numbers="mixed"),
+    CheckCase((8, 7), (2, 2), stride=(3, 3)),
+    CheckCase((4, 4), (3, 3), padding=(0, 1)),
+    CheckCase((4, 5), (3, 3), padding=(1, 0), numbers="negative"),
+    CheckCase((2, 2), (3, 3), padding=(1, 1)),
+    CheckCase((3, 3), (2, 2), padding=(2, 2)),
+    CheckCase((6, 6), (5, 5), stride=(2, 2), padding=(2, 2), numbers="negative"),
+    CheckCase((9, 9), (4, 4), stride=(4, 4)),
+    CheckCase((5, 6), (2, 2), dilation=(2, 1), numbers="mixed"),
+    CheckCase((3, 3), (2, 2), channels=2, kernels=2, groups=2, has_bias=True),
+    CheckCase(
         (5, 4),
         (3, 2),
         (2, 1),
@@ -212,5 +212,7 @@ _CASES = (
         has_bias=True,
         numbers="mixed",
     ),
-    Case((4, 4), (2, 2), (2, 2), batch=3, channels=2, kernels=3, has_bias=True, numbers="negative"),
+    CheckCase(
+        (4, 4), (2, 2), (2, 2), batch=3, channels=2, kernels=3, has_bias=True, numbers="negative"
+    ),
 )

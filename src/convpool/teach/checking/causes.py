@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from convpool.teach.checking import slips
 from convpool.teach.checking.calling import Caller, find_caller
-from convpool.teach.checking.cases import PAIRS, Case, Problem, make_cases
+from convpool.teach.checking.cases import PAIRS, CheckCase, Exercise, make_cases
 from convpool.teach.checking.trials import Trial, agree, attempt, given_dtype
 
 _MOST_PAIRS = 30  # of guesses at outside variables, each of which reruns the function
@@ -61,7 +61,7 @@ def find_clue(caller: Caller, failures: list[Trial]) -> str | None:
     return f"The cases that fail all pass with {', or with '.join(cures)}." if cures else None
 
 
-def _passes(caller: Caller, cases: list[Case]) -> bool:
+def _passes(caller: Caller, cases: list[CheckCase]) -> bool:
     """Whether the function passes those of the cases that it can be given."""
     suited = dict.fromkeys(case.suited_to(caller.style) for case in cases)
     valid = [case for case in suited if case.is_valid]
@@ -164,7 +164,7 @@ def _slips(caller: Caller, smallest: Trial, trials: list[Trial]) -> str | None:
     known = slips.POOLING if caller.style.is_pool else slips.CONVOLUTION
     for count in (1, 2):
         for names in combinations(known, count):
-            solve: Any = partial(Problem.solve, library=F)  # no compiling for answers never shown
+            solve: Any = partial(Exercise.solve, library=F)  # no compiling for answers never shown
             for name in names:
                 solve = partial(known[name], solve)
             if all(_gives(caller, solve, *each) for each in evidence):
@@ -172,7 +172,7 @@ def _slips(caller: Caller, smallest: Trial, trials: list[Trial]) -> str | None:
     return None
 
 
-def _gives(caller: Caller, solve: slips.Solve, problem: Problem, actual: Any) -> bool:
+def _gives(caller: Caller, solve: slips.Solve, problem: Exercise, actual: Any) -> bool:
     try:
         imitation = solve(problem)
     except RuntimeError:  # the slip leaves no window, where loops return an empty result

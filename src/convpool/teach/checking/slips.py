@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from convpool.teach.checking.cases import Problem
+from convpool.teach.checking.cases import Exercise
 
-Solve = Callable[[Problem], Tensor]
-Slip = Callable[[Solve, Problem], Tensor]
+Solve = Callable[[Exercise], Tensor]
+Slip = Callable[[Solve, Exercise], Tensor]
 
 
-def _with(**changes: Callable[[Problem], Any]) -> Slip:
+def _with(**changes: Callable[[Exercise], Any]) -> Slip:
     """The slip of solving another problem."""
     return lambda solve, p: solve(replace(p, **{k: change(p) for k, change in changes.items()}))
 
 
 def _padded(before: int = 1, after: int = 1, mode: str = "constant", fill: Any = None) -> Slip:
-    def pad(p: Problem) -> Tensor:
+    def pad(p: Exercise) -> Tensor:
         sides = [cells * times for cells in reversed(p.padding) for times in (before, after)]
         usual = -torch.inf if p.mode == "max" else 0
         return F.pad(p.x, sides, mode, usual if fill is None else fill)
@@ -32,7 +32,7 @@ def _padded(before: int = 1, after: int = 1, mode: str = "constant", fill: Any =
     return _with(x=pad, padding=lambda p: (0, 0))
 
 
-def _bias_times(count: Callable[[Problem], int]) -> Slip:
+def _bias_times(count: Callable[[Exercise], int]) -> Slip:
     return _with(bias=lambda p: None if p.bias is None else p.bias * count(p))
 
 
@@ -44,24 +44,24 @@ def _averages(change: Slip) -> Slip:
     return lambda solve, p: change(solve, p) if p.mode == "avg" else solve(p)
 
 
-def _unmoved(solve: Solve, p: Problem) -> Tensor:
+def _unmoved(solve: Solve, p: Exercise) -> Tensor:
     height, width = solve(p).shape[-2:]
     return solve(replace(p, stride=(1, 1)))[..., :height, :width]
 
 
-def _unfilled(solve: Solve, p: Problem) -> Tensor:
+def _unfilled(solve: Solve, p: Exercise) -> Tensor:
     return F.pad(solve(p)[..., :-1, :-1], (0, 1, 0, 1))
 
 
 def _first_only(axis: int) -> Slip:
-    def slip(solve: Solve, p: Problem) -> Tensor:
+    def slip(solve: Solve, p: Exercise) -> Tensor:
         y = solve(p)
         return y.narrow(axis, 0, 1).expand_as(y)
 
     return slip
 
 
-def _area(p: Problem) -> int:
+def _area(p: Exercise) -> int:
     return p.window[0] * p.window[1]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from convpool.teach.checking.calling import Caller, as_tensor
-from convpool.teach.checking.cases import Case
+from convpool.teach.checking.cases import CheckCase
 
 _TENSORS = "x", "weight", "bias"
 
@@ -21,7 +21,7 @@ class Trial:
     gradients, or its values before and after the call.
     """
 
-    case: Case
+    case: CheckCase
     fault: str
     expected: Tensor
     actual: Tensor | None = None
@@ -43,7 +43,7 @@ def output_gradient(shape: torch.Size) -> Tensor:
     return (torch.arange(shape.numel(), dtype=torch.float64) % 11 + 1).view(shape)
 
 
-def attempt(caller: Caller, case: Case) -> Trial:
+def attempt(caller: Caller, case: CheckCase) -> Trial:
     problem, expected = case.problem(), caller.from_batch(_answer(case))
     arguments, untouched = caller.arguments(case, problem), caller.arguments(case, problem)
     try:
@@ -68,7 +68,7 @@ def attempt(caller: Caller, case: Case) -> Trial:
     return _differentiate(trial, result, arguments) if case.gradients else trial
 
 
-def given_dtype(caller: Caller, case: Case) -> torch.dtype:
+def given_dtype(caller: Caller, case: CheckCase) -> torch.dtype:
     return case.dtype if caller.style.library == "tensors" else torch.float64
 
 
@@ -83,12 +83,12 @@ def shrink(caller: Caller, trial: Trial) -> Trial:
 
 
 @lru_cache(1024)
-def _answer(case: Case) -> Tensor:
+def _answer(case: CheckCase) -> Tensor:
     return case.problem().solve()
 
 
 @lru_cache(256)
-def _gradients(case: Case) -> dict[str, Tensor]:
+def _gradients(case: CheckCase) -> dict[str, Tensor]:
     problem = vars(case.problem())
     leaves = {
         role: problem[role].requires_grad_() for role in _TENSORS if problem[role] is not None

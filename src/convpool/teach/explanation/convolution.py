@@ -17,13 +17,13 @@ from convpool import ops
 from convpool.geometry import Convolution, fit_convolution, fit_transposed
 from convpool.teach.explanation.operands import Operands, leaf
 from convpool.teach.explanation.scene import (
-    Array,
     Column,
     Index,
     Line,
+    Moment,
+    Perspective,
     Scene,
-    Step,
-    View,
+    ShownArray,
     bracketed,
     check_size,
     number,
@@ -50,7 +50,7 @@ KERNEL_GRADIENT = (
 )
 
 
-class Product(NamedTuple):
+class ShownProduct(NamedTuple):
     x: Index
     w: Index
     y: Index
@@ -91,18 +91,22 @@ def convolution_scene(operands: Operands, setting: dict[str, Any], transposed: b
     return scene
 
 
-def _products(geometry: Convolution, transposed: bool) -> Iterator[Product]:
+def _products(geometry: Convolution, transposed: bool) -> Iterator[ShownProduct]:
     """A transposed convolution has the same products, with input and output exchanged."""
     for k, i, j in product(*map(range, geometry.output_shape[1:])):
         rows, columns = enumerate(geometry.height.window(i)), enumerate(geometry.width.window(j))
         for c, (u, row), (v, column) in product(range(geometry.in_channels), rows, columns):
             under, weight, stop = (c, row, column), (k, c, u, v), (k, i, j)
-            yield Product(stop, weight, under) if transposed else Product(under, weight, stop)
+            yield (
+                ShownProduct(stop, weight, under)
+                if transposed
+                else ShownProduct(under, weight, stop)
+            )
 
 
 def _gather(
-    products: Iterable[Product], key: Callable[[Product], Any]
-) -> defaultdict[Any, list[Product]]:
+    products: Iterable[ShownProduct], key: Callable[[ShownProduct], Any]
+) -> defaultdict[Any, list[ShownProduct]]:
     groups = defaultdict(list)
     for each in products:
         groups[key(each)].append(each)
@@ -114,18 +118,18 @@ class _Drawn:
     """The tensors of one call and their gradients, as arrays of a scene."""
 
     scene: Scene
-    products: list[Product]
+    products: list[ShownProduct]
     transposed: bool
-    x: Array
-    w: Array
-    y: Array
-    dx: Array
-    dw: Array
-    dy: Array
-    b: Array | None
-    db: Array | None
+    x: ShownArray
+    w: ShownArray
+    y: ShownArray
+    dx: ShownArray
+    dw: ShownArray
+    dy: ShownArray
+    b: ShownArray | None
+    db: ShownArray | None
 
-    def stamps(self) -> View:
+    def stamps(self) -> Perspective:
         steps = []
         for index, products in _gather(self.products, lambda p: p.x).items():
             cell, lines = self.x.cells[index], []
@@ -137,10 +141,12 @@ class _Drawn:
                 lines.append(Line(f"onto y[{k}]", terms, f"] = [{stamp}]", scale, ", "))
             conclusion = "Where windows overlap, they add up."
             window = [self.y.cells[p.y] for p in products]
-            steps.append(Step(cell, self.scene.equation(self.x, index), lines, conclusion, window))
-        return View("forward", "Forward", STAMPS, self._forward_columns(), steps)
+            steps.append(
+                Moment(cell, self.scene.equation(self.x, index), lines, conclusion, window)
+            )
+        return Perspective("forward", "Forward", STAMPS, self._forward_columns(), steps)
 
-    def sums(self) -> View:
+    def sums(self) -> Perspective:
         steps, by_output = [], _gather(self.products, lambda p: p.y)
         for index in self.y.indices:
             parts = {
@@ -150,10 +156,12 @@ class _Drawn:
             bias = {"bias": [(self.b.cells[index[:1]],)]} if self.b else {}
             steps.append(self._sum(self.y, index, {**parts, **bias}, "No window covers it"))
         if self.transposed:
-            return View("sums", "Forward, by output", GATHERED, self._forward_columns(), steps)
-        return View("forward", "Forward", FORWARD, self._forward_columns(), steps)
+            return Perspective(
+                "sums", "Forward, by output", GATHERED, self._forward_columns(), steps
+            )
+        return Perspective("forward", "Forward", FORWARD, self._forward_columns(), steps)
 
-    def input_gradient(self) -> View:
+    def input_gradient(self) -> Perspective:
         steps, by_input = [], _gather(self.products, lambda p: p.x)
         for index in self.dx.indices:
             parts = {
@@ -166,9 +174,9 @@ class _Drawn:
             *self._kernels("Kernel", self.w, None),
             self.dx.column("Input gradient"),
         ]
-        return View("backward", "Input gradient", INPUT_GRADIENT, columns, steps)
+        return Perspective("backward", "Input gradient", INPUT_GRADIENT, columns, steps)
 
-    def kernel_gradient(self) -> View:
+    def kernel_gradient(self) -> Perspective:
         steps, by_weight = [], _gather(self.products, lambda p: p.w)
         for index in self.dw.indices:
             terms = [(self.x.cells[p.x], self.dy.cells[p.y]) for p in by_weight[index]]
@@ -182,9 +190,11 @@ class _Drawn:
             self.dy.column("Output gradient"),
             *self._kernels("Gradient", self.dw, self.db),
         ]
-        return View("kernel", "Kernel gradient", KERNEL_GRADIENT, columns, steps)
+        return Perspective("kernel", "Kernel gradient", KERNEL_GRADIENT, columns, steps)
 
-    def _sum(self, array: Array, index: Index, parts: dict[str, Any], if_empty: str = "") -> Step:
+    def _sum(
+        self, array: ShownArray, index: Index, parts: dict[str, Any], if_empty: str = ""
+    ) -> Moment:
         """One of an operator's results, as the sum of `parts`: a list of terms under each label."""
         totals = [number(self._value(terms)) for terms in parts.values()]
         lines = [
@@ -196,7 +206,9 @@ class _Drawn:
             added = " + ".join([totals[0], *map(bracketed, totals[1:])])
             conclusion = conclusion.replace("=", f"= {added} =")
         reached = parts.keys() - {"bias"}
-        return Step(array.cells[index], array.at(index) if reached else if_empty, lines, conclusion)
+        return Moment(
+            array.cells[index], array.at(index) if reached else if_empty, lines, conclusion
+        )
 
     def _value(self, terms: Iterable[Index]) -> float:
         return sum(prod(self.scene.values[cell] for cell in term) for term in terms)
@@ -205,7 +217,9 @@ class _Drawn:
         kernels = self._kernels("Kernel", self.w, self.b)
         return [self.x.column("Input"), *kernels, self.y.column("Output")]
 
-    def _kernels(self, heading: str, weights: Array, biases: Array | None) -> list[Column]:
+    def _kernels(
+        self, heading: str, weights: ShownArray, biases: ShownArray | None
+    ) -> list[Column]:
         """A column for each output channel, and one for the biases."""
         columns, axis = [], int(self.transposed)
         for (k,) in self.y.grids:

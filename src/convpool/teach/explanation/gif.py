@@ -9,7 +9,7 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from convpool.teach.explanation.lesson import CHOICES, Lesson, label
-from convpool.teach.explanation.scene import Grid, Scene, Step, TooLarge, bracketed
+from convpool.teach.explanation.scene import Moment, Scene, ShownGrid, TooLarge, bracketed
 
 MOST_FRAMES = 400
 FRAME_MS = 1000
@@ -71,7 +71,7 @@ class _Slide:
         pen.text((MARGIN, 60), setting, FAINT, _font(18))
         formula = "\n".join(["Output size", *self.scene.formula[1:]])
         pen.text((self.words_left, height - MARGIN), formula, FAINT, _font(16), "ld", 8)
-        self.places: dict[int, tuple[Grid, int, int]] = {}
+        self.places: dict[int, tuple[ShownGrid, int, int]] = {}
         spare = (self.words_left - MARGIN - across * self.cell) // len(stacks)
         left = MARGIN
         for column, grids in zip(view.columns, stacks, strict=True):
@@ -83,7 +83,7 @@ class _Slide:
                 top += self._height([grid]) + gap
             left += (grids[0].width + 1) * self.cell + spare
 
-    def frame(self, step: Step) -> Image.Image:
+    def frame(self, step: Moment) -> Image.Image:
         image = self.background.copy()
         pen = ImageDraw.Draw(image)
         terms = [cell for line in step.lines for term in line.terms for cell in term]
@@ -97,10 +97,10 @@ class _Slide:
             pen.text((self.words_left, TOP + LINE * row), text, colour, font)
         return image
 
-    def _height(self, grids: list[Grid]) -> int:
+    def _height(self, grids: list[ShownGrid]) -> int:
         return sum(NAME + grid.height * self.cell for grid in grids)
 
-    def _place(self, pen: ImageDraw.ImageDraw, grid: Grid, left: int, top: int) -> None:
+    def _place(self, pen: ImageDraw.ImageDraw, grid: ShownGrid, left: int, top: int) -> None:
         pen.text((left, top - 4), grid.name, FAINT, _font(13), "ld")
         for offset in range(grid.height * grid.width):
             row, column = divmod(offset, grid.width)
@@ -121,7 +121,7 @@ class _Slide:
         pen.text((left + side / 2 + 0.5, top + side / 2 + 0.5), text, ink, font, "mm")
 
 
-def _words(scene: Scene, step: Step) -> Iterator[tuple[str, str, ImageFont.FreeTypeFont]]:
+def _words(scene: Scene, step: Moment) -> Iterator[tuple[str, str, ImageFont.FreeTypeFont]]:
     """Each row of a step's text, with its colour and font."""
     yield step.title, INK, _font(20, True)
     for line in step.lines:

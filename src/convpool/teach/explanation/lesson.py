@@ -13,7 +13,7 @@ from convpool.geometry.arguments import one_of
 from convpool.teach.explanation.convolution import convolution_scene
 from convpool.teach.explanation.operands import Operands
 from convpool.teach.explanation.pooling import pooling_scene
-from convpool.teach.explanation.scene import Scene, TooLarge, View
+from convpool.teach.explanation.scene import Perspective, Scene, TooLarge
 
 Setting = dict[str, Any]  # a stride, a padding and a dilation
 
@@ -46,7 +46,7 @@ class Lesson:
     def __post_init__(self) -> None:
         self.title = OPERATORS[self.op][0]
         self.scene = _scene(self.op, self.operands, self.setting)
-        views: dict[str, View] = {view.key: view for view in self.scene.views}
+        views: dict[str, Perspective] = {view.key: view for view in self.scene.views}
         self.opening = views[one_of("view", self.view, tuple(views))]
 
     def contents(self) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from convpool import ops
 from convpool.geometry import fit_pooling
 from convpool.teach.explanation.operands import Operands, leaf
 from convpool.teach.explanation.scene import (
-    Array,
     Index,
     Line,
+    Moment,
+    Perspective,
     Scene,
-    Step,
-    View,
+    ShownArray,
     check_size,
     number,
     sliding_formula,
@@ -61,7 +61,7 @@ def pooling_scene(operands: Operands, setting: dict[str, Any], mode: str) -> Sce
     [dx] = torch.autograd.grad(y, x, dy)
 
     scene = Scene(sliding_formula(axes))
-    drawn = _Drawn(
+    drawn = _DrawnPooling(
         scene,
         windows,
         routes,
@@ -76,19 +76,19 @@ def pooling_scene(operands: Operands, setting: dict[str, Any], mode: str) -> Sce
 
 
 @dataclass
-class _Drawn:
+class _DrawnPooling:
     """The tensors of one call and their gradients, as arrays of a scene."""
 
     scene: Scene
     windows: dict[Index, list[Index]]  # the inputs under each output
     routes: dict[Index, list[Index]]  # those of them that its gradient goes to
     divisor: int | None  # None for a maximum
-    x: Array
-    y: Array
-    dx: Array
-    dy: Array
+    x: ShownArray
+    y: ShownArray
+    dx: ShownArray
+    dy: ShownArray
 
-    def views(self, captions: tuple[str, str, str]) -> list[View]:
+    def views(self, captions: tuple[str, str, str]) -> list[Perspective]:
         sources = defaultdict(list)
         for stop, route in self.routes.items():
             for index in route:
@@ -99,40 +99,40 @@ class _Drawn:
         routed = [self._routed(stop) for stop in self.windows]
         gathered = [self._gathered(index, sources[index]) for index in self.dx.indices]
         return [
-            View("forward", "Forward", captions[0], forward, pooled),
-            View("backward", "Backward", captions[1], backward, routed),
-            View("sums", "Backward, by input", captions[2], backward, gathered),
+            Perspective("forward", "Forward", captions[0], forward, pooled),
+            Perspective("backward", "Backward", captions[1], backward, routed),
+            Perspective("sums", "Backward, by input", captions[2], backward, gathered),
         ]
 
-    def _pooled(self, stop: Index) -> Step:
+    def _pooled(self, stop: Index) -> Moment:
         conclusion = self.scene.equation(self.y, stop)
         lines, winners = [self._window(stop)], self._winners(stop, self.x)
-        return Step(self.y.cells[stop], self.y.at(stop), lines, conclusion, winners=winners)
+        return Moment(self.y.cells[stop], self.y.at(stop), lines, conclusion, winners=winners)
 
-    def _routed(self, stop: Index) -> Step:
+    def _routed(self, stop: Index) -> Moment:
         cell, route = self.dy.cells[stop], self.routes[stop]
         title, targets = self.scene.equation(self.dy, stop), [self.dx.cells[at] for at in route]
         if self.divisor:
             share = number(self.scene.values[cell] / self.divisor)
             line = Line("a share", [(cell,)], f" / {self.divisor} = {share}")
-            return Step(cell, title, [line], f"Every cell of the window gets {share}.", targets)
+            return Moment(cell, title, [line], f"Every cell of the window gets {share}.", targets)
         # A dilated window can straddle the input, and hold nothing but padding.
         winner = self.dx.at(route[0]) if route else "no cell"
         conclusion = f"{self.scene.texts[cell]} goes to {winner}."
         winners = self._winners(stop, self.x, self.dx)
-        return Step(cell, title, [self._window(stop)], conclusion, targets, winners)
+        return Moment(cell, title, [self._window(stop)], conclusion, targets, winners)
 
-    def _gathered(self, index: Index, stops: list[Index]) -> Step:
+    def _gathered(self, index: Index, stops: list[Index]) -> Moment:
         cell, conclusion = self.dx.cells[index], self.scene.equation(self.dx, index)
         also, result = [self.x.cells[index]], f" = {self.scene.texts[cell]}"
         if not stops:
             title = "No window covers this input" if self.divisor else "This input won no window"
-            return Step(cell, title, [], conclusion, also)
+            return Moment(cell, title, [], conclusion, also)
         terms: list[Index] = [(self.dy.cells[stop],) for stop in stops]
         line = Line("windows won", terms, result)
         if self.divisor:
             line = Line("shares", terms, f") / {self.divisor}{result}", "(")
-        return Step(cell, self.dx.at(index), [line], conclusion, also)
+        return Moment(cell, self.dx.at(index), [line], conclusion, also)
 
     def _window(self, stop: Index) -> Line:
         terms: list[Index] = [(self.x.cells[index],) for index in self.windows[stop]]
@@ -141,6 +141,6 @@ class _Drawn:
             return Line(label, terms, f") / {self.divisor}{result}", "(")
         return Line(label, terms, f"){result}", "max(", ", ")
 
-    def _winners(self, stop: Index, *arrays: Array) -> list[int]:
+    def _winners(self, stop: Index, *arrays: ShownArray) -> list[int]:
         route = [] if self.divisor else self.routes[stop]
         return [array.cells[index] for array in arrays for index in route]

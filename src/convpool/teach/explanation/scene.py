@@ -20,7 +20,7 @@ class TooLarge(ValueError):
 
 
 @dataclass
-class Grid:
+class ShownGrid:
     """One plane of numbers. A scene numbers its cells, and this grid's begin at `first`."""
 
     name: str
@@ -43,7 +43,7 @@ class Line:
 
 
 @dataclass
-class Step:
+class Moment:
     """The story of one cell. It lights every cell in its lines, and `also` others."""
 
     cell: int
@@ -57,24 +57,24 @@ class Step:
 @dataclass
 class Column:
     heading: str
-    grids: list[Grid]
+    grids: list[ShownGrid]
 
 
 @dataclass
-class View:
+class Perspective:
     key: str  # "forward", "backward", "kernel" or "sums"
     name: str
     caption: str
     columns: list[Column]
-    steps: list[Step]
+    steps: list[Moment]
 
 
 @dataclass
-class Array:
+class ShownArray:
     """A tensor as drawn: its planes, and the cell at each index. Padding has indices too."""
 
     name: str
-    grids: dict[Index, Grid]
+    grids: dict[Index, ShownGrid]
     cells: dict[Index, int]
     indices: list[Index]  # without the padding
 
@@ -90,22 +90,24 @@ class Scene:
     formula: list[str]  # for the output's size: in symbols, and then filled in
     texts: list[str] = field(default_factory=list)  # of every cell
     values: list[float] = field(default_factory=list)  # the same, before rounding
-    views: list[View] = field(default_factory=list)
+    views: list[Perspective] = field(default_factory=list)
 
     def add(
         self, name: str, role: str, tensor: Tensor, axes: Axes | None = None, fill: str = ""
-    ) -> Array:
+    ) -> ShownArray:
         """Give cells to `tensor`'s planes, and to the padding of `axes`, which shows `fill`."""
         if tensor.dim() == 1:  # each bias is a grid of its own
             planes = self.add(name, role, tensor[:, None, None])
             cells = {index[:1]: cell for index, cell in planes.cells.items()}
-            return Array(name, planes.grids, cells, list(cells))
+            return ShownArray(name, planes.grids, cells, list(cells))
         indices = list(product(*map(range, tensor.shape)))
         values = dict(zip(indices, tensor.flatten().tolist(), strict=True))
         rows, columns = map(padded, axes) if axes else map(range, tensor.shape[-2:])
-        array = Array(name, {}, {}, indices)
+        array = ShownArray(name, {}, {}, indices)
         for plane in product(*map(range, tensor.shape[:-2])):
-            grid = Grid(subscript(name, plane), role, len(self.texts), len(rows), len(columns), [])
+            grid = ShownGrid(
+                subscript(name, plane), role, len(self.texts), len(rows), len(columns), []
+            )
             array.grids[plane] = grid
             for i, j in product(rows, columns):
                 index = (*plane, i, j)
@@ -116,10 +118,10 @@ class Scene:
                 self.values.append(values.get(index, 0))
         return array
 
-    def text(self, array: Array, index: Index) -> str:
+    def text(self, array: ShownArray, index: Index) -> str:
         return self.texts[array.cells[index]]
 
-    def equation(self, array: Array, index: Index) -> str:
+    def equation(self, array: ShownArray, index: Index) -> str:
         return f"{array.at(index)} = {self.text(array, index)}"
 
 

@@ -16,10 +16,10 @@ from convpool.geometry.arguments import integer
 from convpool.printing import printable
 from convpool.teach.summarizing.misfits import Misfit, times
 from convpool.teach.summarizing.replica import plain
-from convpool.teach.summarizing.table import Layer, Summary
+from convpool.teach.summarizing.table import LayerRow, Summary
 from convpool.teach.summarizing.tracing import Trace, trace
 
-__all__ = ["Layer", "Summary", "summary"]
+__all__ = ["LayerRow", "Summary", "summary"]
 
 MOST_REAL_VALUES = 2**24  # in the inputs of a model that cannot run without data
 

@@ -25,7 +25,7 @@ class Origin:
 
 
 @dataclass
-class Work:
+class OperatorWork:
     """What one call has done."""
 
     multiply_adds: int = 0
@@ -39,7 +39,7 @@ class Flow(DispatchMode):
 
     def __init__(self, inputs: list[Tensor], weights: set[Any], copies: dict[int, Any]) -> None:
         super().__init__()
-        self.weights, self.copies, self.work = weights, copies, Work()
+        self.weights, self.copies, self.work = weights, copies, OperatorWork()
         self.after_operator: Callable[[str], None] = lambda name: None
         self.origins = WeakIdKeyDictionary()
         self.made_of = WeakIdKeyDictionary()  # the weights in a tensor that is made of no input

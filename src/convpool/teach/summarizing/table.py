@@ -11,7 +11,7 @@ _LEFT_ALIGNED = 3
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerRow:
     """One call of a module, or of a function inside the module `name`."""
 
     name: str
@@ -35,7 +35,7 @@ class Summary:
 
     model: str
     input_shapes: tuple[tuple[int, ...], ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerRow, ...]
     parameters: int
     trainable_parameters: int
     error: str | None

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from convpool.ops.dispatch import OPERATORS
-from convpool.teach.summarizing.flow import Extents, Flow, Work, tensors_in
+from convpool.teach.summarizing.flow import Extents, Flow, OperatorWork, tensors_in
 from convpool.teach.summarizing.misfits import (
     Misfit,
     check_call,
@@ -25,11 +25,11 @@ from convpool.teach.summarizing.misfits import (
     window_rank,
 )
 from convpool.teach.summarizing.replica import replicate
-from convpool.teach.summarizing.table import Layer, Summary
+from convpool.teach.summarizing.table import LayerRow, Summary
 
 
 @dataclass
-class Step:
+class ModuleCall:
     name: str
     kind: str
     shape: tuple[int, ...]
@@ -66,7 +66,7 @@ class Trace(TorchFunctionMode):
         self.inputs, self.arguments = inputs, [_filled(x, device) for x in inputs]
         self.flow = Flow(self.arguments, set(self.model.parameters()), copies)
         self.flow.after_operator = self._after_operator
-        self.steps: list[Step] = []
+        self.steps: list[ModuleCall] = []
         self.results: list[tuple[str, tuple[int, ...], list[Tensor]]] = []  # name, shape, marks
         self.frames: list[Frame] = []
         self.notes: list[str] = []
@@ -112,12 +112,14 @@ class Trace(TorchFunctionMode):
             self._note(name.strip("_"), None)
 
     def _note(self, kind: str, result: Any) -> None:
-        work, self.flow.work = self.flow.work, Work()
+        work, self.flow.work = self.flow.work, OperatorWork()
         if work.output is not None or work.multiply_adds:
             name = self.frames[-1].name if self.frames else ""
             is_heavy = work.has_window or work.multiply_adds > 0
             found = self._measure((result, work.output))
-            self.steps.append(Step(name, kind, *found, work.multiply_adds, work.weights, is_heavy))
+            self.steps.append(
+                ModuleCall(name, kind, *found, work.multiply_adds, work.weights, is_heavy)
+            )
 
     def _measure(self, result: Any) -> tuple[tuple[int, ...], Extents]:
         for tensor in tensors_in(result):
@@ -143,7 +145,7 @@ class Trace(TorchFunctionMode):
         if frame.is_standard or is_simple:
             weights = set(module.parameters(recurse=False)).union(*(s.weights for s in steps))
             work = sum(step.multiply_adds for step in steps)
-            merged = Step(frame.name, frame.kind, *self._measure(result), work, weights, True)
+            merged = ModuleCall(frame.name, frame.kind, *self._measure(result), work, weights, True)
             self.steps[frame.start :] = [merged]
             for tensor in tensors_in(result):
                 self.flow.made_of.pop(tensor, None)  # its weights have their row now
@@ -161,7 +163,7 @@ class Trace(TorchFunctionMode):
             counts = _count(own - counted), step.multiply_adds
             known = field if field and None not in field else None
             layers.append(
-                Layer(step.name, step.kind, step.shape, *counts, known, bool(own & counted))
+                LayerRow(step.name, step.kind, step.shape, *counts, known, bool(own & counted))
             )
             counted |= own
         if (unused := _count(weights - counted)) and not error:
