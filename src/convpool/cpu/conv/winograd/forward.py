@@ -3,6 +3,7 @@
 Transforms and products alternate on a few dozen patches at a time, which stay in cache.
 """
 
+import math
 from typing import NamedTuple
 
 from convpool.cpu.conv.problem import Problem
@@ -17,6 +18,7 @@ from convpool.cpu.conv.weights import (
 from convpool.cpu.conv.winograd import transforms
 from convpool.cpu.conv.winograd.guard import PatchGuard, find_gains
 from convpool.cpu.conv.winograd.patches import (
+    CHAIN,
     POINTS,
     multiply_by_point,
     patch_shape,
@@ -122,7 +124,8 @@ def _multiply_in_chunks(
     """At each of the 36 points, sum over the input channels. Returns the weights' gains."""
     channels, allocate = plain.shape["c"], recorder().allocate
     gains = allocate(plain.dtype, {"g": 1, "p": 1, "c": channels})
-    size = even_share(channels, CHUNK)
+    # Each chunk also passes over all the products, which are large if the patches are many.
+    size = even_share(channels, CHUNK if math.prod(patch_shape(tile).values()) <= 32 else CHAIN)
     for chunk in tiles({"c": [Run(0, size), *runs(channels - size, size, size)]}):
         panels = _panels(plain[chunk], tile)
         shape = {"g": 1, "p": 1, **POINTS, "c": chunk["c"].size, "k": panels.shape["k"]}
@@ -150,7 +153,7 @@ def _tile_size(problem: Problem) -> Sizes:
     extent, w = problem.extent, problem.w
     panel = panel_width(extent["k"], full_width(w))
     if transforms_on_the_spot(problem):
-        tile = {**pixel_tile(problem, extent, balanced=False), "k": min(panel, extent["k"])}
+        tile = {**extent, "k": min(panel, extent["k"])}
         return shrink(
             tile, [Shrink("n"), Shrink("h", 4, 4)], lambda tile: is_balanced(extent, tile)
         )
