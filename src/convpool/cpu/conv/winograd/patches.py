@@ -33,7 +33,7 @@ def transforms_on_the_spot(problem: Problem) -> bool:
     """
     extent, program = problem.extent, recorder()
     is_heavy = extent["g"] == 1 and _weight_bytes(problem) > program.machine.l2_bytes
-    few_patches = count_patches(extent) <= extent["k"] // 2
+    few_patches = count_patches(extent) <= min(MOST_PATCHES, extent["k"] // 2)
     return is_heavy and few_patches and not program.track.alone
 
 
