@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 import convpool
 from convpool.ops import dispatch, launch
+from convpool.simd.compiler import Code
+from convpool.simd.machine import host
 
 
 def network(f, x, w):
@@ -129,3 +131,16 @@ def test_memory_stays_bounded_over_many_calls_and_shapes():
     growth, deliberate = map(float, in_new_process(print_growth_over_a_long_run).split())
     assert growth < 64
     assert deliberate > 190, "the measure is blind"
+
+
+def print_megabytes_for_each_kernel():
+    _first = Code(lambda _: None, 1, host())
+    before = resident_megabytes()
+    kernels = [Code(lambda _: None, 1, host()) for _ in range(100)]
+    print((resident_megabytes() - before) / len(kernels))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_compiled_kernel_does_not_keep_its_compiler():
+    """A network has hundreds of kernels, and a compiler holds 0.7 MB."""
+    assert float(in_new_process(print_megabytes_for_each_kernel)) < 0.2

@@ -1,5 +1,6 @@
 """From a Python function that emits vector code to machine code in this process."""
 
+import functools
 import os
 import threading
 import weakref
@@ -59,21 +60,29 @@ def write(body: Body, arguments: int, machine: Machine) -> str:
     )
 
 
-def _optimise(
-    text: str, machine: Machine, context: llvm.ContextRef
-) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    target = llvm.Target.from_triple(machine.triple).create_target_machine(
+def _new_target(machine: Machine) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
         machine.cpu, machine.features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(text, context)
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
-    # Kernels are vectorised and unrolled as written, so a few tidying passes are all they need.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-    return module, target
+
+
+# A target that has compiled anything holds large tables, so one does all the compiling.
+_target = functools.cache(_new_target)
+
+
+@contextmanager
+def _optimised(text: str, machine: Machine) -> Iterator[llvm.ModuleRef]:
+    """A context of its own lets all of the module's memory go afterwards."""
+    target = _target(machine)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        # Kernels are vectorised and unrolled as written, so a few tidying passes are all they need.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+        yield module
 
 
 @contextmanager
@@ -92,10 +101,8 @@ def _in_written_order() -> Iterator[None]:
 
 def assembly(text: str, machine: Machine) -> str:
     """The instructions that `text` becomes, on this processor or on another."""
-    with _in_written_order(), llvm.create_context() as context:
-        module, target = _optimise(text, machine, context)
-        with module:
-            return str(target.emit_assembly(module))
+    with _in_written_order(), _optimised(text, machine) as module:
+        return str(_target(machine).emit_assembly(module))
 
 
 class Code:
@@ -103,16 +110,12 @@ class Code:
 
     def __init__(self, body: Body, arguments: int, machine: Machine) -> None:
         self.text = write(body, arguments, machine)
-        with _in_written_order():
-            # A context of its own lets all of a kernel's memory go when the kernel does.
-            context = llvm.create_context()
-            engine = llvm.create_mcjit_compiler(*_optimise(self.text, machine, context))
-            weakref.finalize(self, _dispose, engine, context).atexit = False
+        with _in_written_order(), _optimised(self.text, machine) as module:
+            compiled = llvm.ObjectFileRef.from_data(_target(machine).emit_object(module))
+            # The engine only loads the code, though it cannot be made without a module.
+            engine = llvm.create_mcjit_compiler(module, _new_target(machine))
+            engine.remove_module(module)
+            weakref.finalize(self, engine.close).atexit = False
+            engine.add_object_file(compiled)
             engine.finalize_object()
             self.address: int = engine.get_function_address("run")
-
-
-def _dispose(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
-    """The garbage collector would close them in any order, and an engine needs its context."""
-    engine.close()
-    context.close()
