@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.optim.adamw import adamw
 
 FOUND: dict[str, bool] = {}  # every name that was looked for
 
@@ -126,6 +127,27 @@ empty_strided_cpu: Callable[..., Tensor] = _find(
     "torch._C._dynamo.guards._empty_strided_cpu",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
+
+
+def _scale_in_turn(tensors: list[Tensor], factor: float) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+def _add_in_turn(tensors: list[Tensor], others: list[Tensor], alpha: float) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.add_(other, alpha=alpha)
+
+
+def _adamw_in_turn(*lists: list[Tensor], **settings: Any) -> None:
+    parameters, gradients, means, squares, largest, counts = lists
+    before = [count - 1 for count in counts]  # this one counts the step itself
+    adamw(parameters, gradients, means, squares, largest, before, **settings)
+
+
+scale_all: Callable[..., None] = _find("torch._foreach_mul_", _scale_in_turn)
+add_all: Callable[..., None] = _find("torch._foreach_add_", _add_in_turn)
+adamw_all: Callable[..., None] = _find("torch._fused_adamw_", _adamw_in_turn)
 
 
 def unwatched_apply(function: type[Function]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """A PyTorch that lacks one of its private names costs speed, and nothing else."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from ops.oracle import run_python
 
 from convpool import internals
 from convpool.simd import threads
+from convpool.training.optimiser import Optimiser
+from convpool.training.recipes import RECIPES
 
 
 def test_this_pytorch_has_every_name():
@@ -38,3 +41,21 @@ def test_pytorchs_library_is_found_by_name_where_conda_keeps_it(monkeypatch, tmp
     address = threads.parallel_for_address()
     monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
     assert threads.parallel_for_address() == address is not None
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_the_optimisers_stand_ins_move_the_weights_alike(monkeypatch, optimiser):
+    recipe = replace(RECIPES["fast"], optimiser=optimiser)
+
+    def trained():
+        torch.manual_seed(0)
+        weights = {name: torch.randn(5, dtype=torch.float64, requires_grad=True) for name in "ab"}
+        mover = Optimiser(weights.items(), recipe, steps=10)
+        for _ in range(4):
+            mover.step([torch.randn_like(weight) for weight in weights.values()])
+        return weights, mover.state
+
+    expected = trained()
+    for name in "scale", "add", "adamw":
+        monkeypatch.setattr(internals, f"{name}_all", getattr(internals, f"_{name}_in_turn"))
+    torch.testing.assert_close(trained(), expected)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from convpool import internals
 from convpool.training.recipes import Recipe
 
 
@@ -84,11 +85,11 @@ class Optimiser:
 
     def _sgd(self, gradients: list[Tensor], rate: float) -> None:
         if self.recipe.weight_decay:
-            torch._foreach_mul_(self.parameters, 1 - rate * self.recipe.weight_decay)
-        torch._foreach_add_(self.parameters, gradients, alpha=-rate)
+            internals.scale_all(self.parameters, 1 - rate * self.recipe.weight_decay)
+        internals.add_all(self.parameters, gradients, alpha=-rate)
 
     def _adamw(self, gradients: list[Tensor], rate: float, momentum: float) -> None:
-        torch._fused_adamw_(
+        internals.adamw_all(
             self.parameters,
             gradients,
             self._means,
