@@ -2,7 +2,7 @@
 # make test-arm ARGS="--every 8 -n 2" runs an eighth of them in two processes.
 # make test-arm TESTS=tests/cpu runs others.
 
-TESTS := tests/simd tests/cpu tests/ops tests/nn
+TESTS := tests/simd tests/cpu tests/ops tests/nn tests/networks
 EMULATED := .emulated
 ARM := $(abspath $(EMULATED)/arm)
 SYSROOT := $(ARM)/aarch64-conda-linux-gnu/sysroot
