@@ -223,3 +223,20 @@ def test_a_plain_average_goes_before_a_pointwise_layer(pool, moves):
     model, x = nn.Sequential(nn.Conv2d(40, 32, 1), pool), torch.randn(2, 40, 8, 10)
     assert kernels(check_trained(model, x)).startswith("avg pooling") == moves
     check_folded(model, x)
+
+
+@pytest.mark.parametrize(
+    ("options", "sides", "is_split"),
+    [
+        ({"dilation": 2, "padding": 2}, (16, 24), True),
+        ({"dilation": 3, "padding": "same", "bias": False}, (23, 34), True),
+        ({"dilation": 2, "padding": 1}, (16, 24), False),
+        ({"dilation": (2, 3), "padding": "same"}, (16, 24), False),
+        ({"dilation": 2, "padding": 2, "padding_mode": "reflect"}, (16, 24), False),
+        ({"dilation": 12, "padding": 12}, (16, 24), False),
+    ],
+)
+def test_a_dilated_layer_becomes_a_plain_one_on_smaller_images(options, sides, is_split):
+    model, x = nn.Sequential(nn.Conv2d(64, 80, 3, **options), nn.Tanh()), torch.randn(2, 64, *sides)
+    assert ("Winograd" in kernels(check_trained(model, x))) == is_split
+    check_folded(model, x)

@@ -26,7 +26,7 @@ from convpool.network.layer import Layer
 from convpool.network.memory import Memory
 from convpool.network.placement import dense_layout, order_of, place_all
 from convpool.network.recording import record
-from convpool.network.simplifying import average_before_mixing, pool_before_activating
+from convpool.network.simplifying import average_before_mixing, pool_before_activating, undilate
 from convpool.simd import Program, Recorder
 
 
@@ -74,7 +74,7 @@ class NetworkPlan:
         results = [*network.outputs, *network.updates.values()]
         self._threads = _threads_for(in_order(results))
         with Recorder(self._threads, prepared) as program:
-            results = average_before_mixing(results)
+            results = undilate(average_before_mixing(results))
             results = in_blocks(pool_before_activating(results) if learning else results)
             self._outputs, self._learning = results[:count], learners(results[:count], learning)
             self.learns = [node in self._learning for node in self._outputs]

@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from convpool.geometry import Axis
+from convpool.geometry import Axis, Convolution
 from convpool.network.expressions import ADD, DIVIDE, MULTIPLY, SUBTRACT, multiply_add
 from convpool.network.graph import FLOAT, Kind, Node, in_order, readers_of, rewrite
 from convpool.network.kinds.activations import between, relu
 from convpool.network.kinds.convolution import Convolve, ImageLayer, Spread
+from convpool.network.kinds.joining import pad
 from convpool.network.kinds.leaves import Constant, Input, number
 from convpool.network.kinds.pooling import PoolWindows
-from convpool.network.kinds.views import along, expand, reshape
+from convpool.network.kinds.views import along, everything, expand, part, permute, reshape
 from convpool.network.layer import CHANNELS
 from convpool.network.reference import interpret
 
@@ -65,6 +66,40 @@ def average_before_mixing(outputs: Sequence[Node]) -> list[Node]:
         return replace(layer.kind, conv=smaller)(x, *weights)
 
     return rewrite(outputs, rule)
+
+
+def undilate(outputs: Sequence[Node]) -> list[Node]:
+    """A window of dilation d only ever joins pixels that lie a multiple of d apart.
+
+    So the image is d² smaller ones, each under a plain window, which suits Winograd's algorithm.
+    """
+
+    def rule(old: Node, new: Node) -> Node:
+        layer = new.kind
+        if not (isinstance(layer, Convolve) and layer.algorithm == "auto" and new.rank == 4):
+            return new
+        if not _gains_from_undilating(conv := layer.conv):
+            return new
+        (x, *weights), d = new.operands, conv.height.dilation
+        n, c, height, width = x.shape
+        h, w = math.ceil(height / d), math.ceil(width / d)
+        x = reshape(pad(x, (0, w * d - width, 0, h * d - height)), (n, c, h, d, w, d))
+        x = reshape(permute(x, (0, 3, 5, 1, 2, 4)), (n * d * d, c, h, w))
+        rows, columns = (Axis(size, 3, low=1, high=1) for size in (h, w))
+        y = Convolve(replace(conv, batch=n * d * d, height=rows, width=columns))(x, *weights)
+        y = permute(reshape(y, (n, d, d, conv.out_channels, h, w)), (0, 3, 4, 1, 5, 2))
+        return part(reshape(y, (n, conv.out_channels, h * d, w * d)), everything(new.shape))
+
+    return rewrite(outputs, rule)
+
+
+def _gains_from_undilating(conv: Convolution) -> bool:
+    axes, d = (conv.height, conv.width), conv.height.dilation
+    keeps_size = all(axis == Axis(axis.size, 3, 1, d, d, d) for axis in axes)
+    is_wide = min(conv.weight_shape[1], conv.out_channels // conv.groups) >= 64  # repays two copies
+    # Winograd multiplies 6 times for 4 cells of a side. The direct way does 3 times for each cell.
+    share = math.prod(6 * d * math.ceil(axis.size / (4 * d)) / (3 * axis.size) for axis in axes)
+    return d > 1 and keeps_size and is_wide and share < 0.45 and conv.padding_mode == "zeros"
 
 
 class Constants:
